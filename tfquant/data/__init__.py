@@ -2,6 +2,6 @@
 
 from tfquant.data.batches import Batch, batches, generated_batch, input_names
 from tfquant.data.files import read_data
-from tfquant.data.sources import peek
+from tfquant.data.sources import Data, Nested, peek
 
-__all__ = ["Batch", "batches", "generated_batch", "input_names", "peek", "read_data"]
+__all__ = ["Batch", "Data", "Nested", "batches", "generated_batch", "input_names", "peek", "read_data"]

@@ -4,13 +4,13 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
 
 from tfquant.data.files import read_data
-from tfquant.data.sources import elements, is_array
+from tfquant.data.sources import Data, Nested, elements, is_array
 from tfquant.errors import TfquantError, suggestion
 
 MAX_UNCOUNTED_SAMPLES = 100_000
@@ -29,7 +29,9 @@ class Batch(NamedTuple):
         return len(self.inputs[0])
 
 
-def batches(data: Any, inputs: Any, *, steps: int | None = None, batch_size: int | None = None) -> Iterator[Batch]:
+def batches(
+    data: Data, inputs: Nested[keras.KerasTensor], *, steps: int | None = None, batch_size: int | None = None
+) -> Iterator[Batch]:
     """Streams any kind of data for a model whose symbolic `inputs` are given, nested as the model has them.
 
     The batches do not depend on how the data was batched. `steps` counts the data's own batches.
@@ -48,13 +50,13 @@ def batches(data: Any, inputs: Any, *, steps: int | None = None, batch_size: int
         yield Batch([_cast(x, spec.dtype, name) for x, spec, name in arrays], batch.labels)
 
 
-def input_names(inputs: Any) -> list[str]:
+def input_names(inputs: Nested[keras.KerasTensor]) -> list[str]:
     """The names that data and exported files use: a dict's keys, else the input layers' names."""
     flat = keras.tree.flatten_with_path(inputs)
     return [str(path[0]) if isinstance(inputs, Mapping) and len(path) == 1 else x.name for path, x in flat]
 
 
-def generated_batch(specs: Sequence[Any], size: int, *, unknown: int = 32) -> list[np.ndarray]:
+def generated_batch(specs: Sequence[keras.KerasTensor], size: int, *, unknown: int = 32) -> list[np.ndarray]:
     """Seeded values from 0 up to 2, which as whole numbers are valid indices for any embedding."""
     random = np.random.default_rng(0)
     shapes = [(spec.shape[0] or size, *(n or unknown for n in spec.shape[1:])) for spec in specs]
@@ -62,7 +64,7 @@ def generated_batch(specs: Sequence[Any], size: int, *, unknown: int = 32) -> li
     return [(x if "float" in s.dtype else x.astype(int)).astype(s.dtype) for x, s in zip(values, specs, strict=True)]
 
 
-def _conform(element: Any, inputs: Any) -> Batch:
+def _conform(element: Data, inputs: Nested[keras.KerasTensor]) -> Batch:
     specs, names, labels = keras.tree.flatten(inputs), input_names(inputs), None
     if isinstance(element, tuple) and element and (len(specs) == 1 or not is_array(element[0])):
         element, labels = element[0], element[1] if len(element) > 1 else None
@@ -91,7 +93,7 @@ def _conform(element: Any, inputs: Any) -> Batch:
     return Batch(arrays, labels if labels.shape[:1] == (len(arrays[0]),) else None)
 
 
-def _shaped(x: Any, wanted: tuple[int | None, ...], name: str) -> np.ndarray:
+def _shaped(x: np.typing.ArrayLike, wanted: tuple[int | None, ...], name: str) -> np.ndarray:
     """Adds the batch axis of a single sample, and adds or drops a trailing axis of one."""
     try:
         x = np.asarray(x)

@@ -1,14 +1,14 @@
 """Data in files: `.npy`, `.npz` and folders of images."""
 
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
 from PIL import Image, ImageOps
 
+from tfquant.data.sources import Data, Nested
 from tfquant.errors import TfquantError, summary, warn
 from tfquant.files import PathLike
 
@@ -20,14 +20,14 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 def read_data(
     path: PathLike,
-    inputs: Any,
+    inputs: Nested[keras.KerasTensor],
     names: Sequence[str],
     *,
     key: str | None = None,
     scale: float = 1.0,
     mean: Sequence[float] = (0.0,),
     std: Sequence[float] = (1.0,),
-) -> Any:
+) -> Data:
     """Data for the symbolic `inputs`, which are called `names`. Values become `(x * scale - mean) / std`.
 
     An archive gives its arrays by the inputs' names; for a single input `key`, its only array, or "x".
@@ -73,15 +73,15 @@ def _input_key(path: Path, keys: list[str], names: Sequence[str], key: str | Non
     return choices[0]
 
 
-def _labels(archive: Any, key: str) -> np.ndarray | None:
-    choices = [_LABEL_KEYS.get(key), *(["labels"] if key in _INPUT_KEYS else [])]
+def _labels(archive: Mapping[str, np.ndarray], key: str) -> np.ndarray | None:
+    choices = [_LABEL_KEYS.get(key, ""), *(["labels"] if key in _INPUT_KEYS else [])]
     return next((archive[name] for name in choices if name in archive), None)
 
 
 class _Images:
     """The images in a folder and below it, one at a time, at the size and channels of the model's input."""
 
-    def __init__(self, folder: Path, specs: Sequence[Any], normalize: Any) -> None:
+    def __init__(self, folder: Path, specs: Sequence[keras.KerasTensor], normalize: Callable) -> None:
         if len(specs) != 1 or len(specs[0].shape) not in (3, 4) or (*specs[0].shape[3:], 1)[0] not in _MODES:
             shapes = [spec.shape for spec in specs]
             raise TfquantError(

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import keras
 import numpy as np
@@ -13,8 +13,14 @@ from tfquant.errors import TfquantError
 
 ENDLESS = "The data never ends. Pass steps= to say how many batches to use, or remove .repeat()."
 
+T = TypeVar("T")
+Nested: TypeAlias = Mapping[str, T] | list[T] | tuple[T, ...] | T
+"""One value for each of a model's inputs or outputs, in the structure that the model has them in."""
+Data = Any
+"""Arrays, nested as the inputs are; a Dataset, PyDataset, iterable or function that gives those; or a path."""
 
-def elements(data: Any, input_count: int, steps: int | None) -> tuple[Iterable[Any], bool]:
+
+def elements(data: Data, input_count: int, steps: int | None) -> tuple[Iterable[object], bool]:
     """The elements, and whether they are known to end."""
     if isinstance(data, str | os.PathLike):
         raise TfquantError(f"This model's inputs are unknown, so {data} cannot be read for it. Pass arrays.")
@@ -36,7 +42,7 @@ def elements(data: Any, input_count: int, steps: int | None) -> tuple[Iterable[A
     return _limited(data, steps), hasattr(data, "__len__")
 
 
-def peek(data: Any) -> tuple[Any, Any]:
+def peek(data: Data) -> tuple[Nested[np.ndarray], Data]:
     """The first element's inputs as arrays, and data that still starts with that element."""
     if isinstance(data, Iterator):
         data, ahead = itertools.tee(data)
@@ -51,17 +57,17 @@ def peek(data: Any) -> tuple[Any, Any]:
     return keras.tree.map_structure(np.asarray, inputs), data
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     return hasattr(value, "shape")
 
 
-def _is_one_element(data: Any, input_count: int) -> bool:
+def _is_one_element(data: Data, input_count: int) -> bool:
     if isinstance(data, list):
         return len(data) == input_count and all(map(is_array, data))
     return is_array(data) or isinstance(data, tuple | Mapping)
 
 
-def _limited(items: Iterable[Any], steps: int | None, endless: bool = False) -> Iterable[Any]:
+def _limited(items: Iterable[T], steps: int | None, endless: bool = False) -> Iterable[T]:
     if endless and steps is None:
         raise TfquantError(ENDLESS)
     return itertools.islice(items, steps)

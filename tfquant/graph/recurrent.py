@@ -1,20 +1,16 @@
 """Quantizers inside recurrent layers, which a graph cannot open because they loop."""
 
-from typing import Any
-
 import keras
 
 from tfquant import _internals
 from tfquant.graph.graph import Graph, Node
 from tfquant.graph.roles import Roles, is_named, roles_for
-from tfquant.layers.cells import CELL_FAMILIES, QuantizedCell, operations_in
-from tfquant.recipe import Recipe, Site
+from tfquant.layers.cells import CELL_FAMILIES, Families, QuantizedCell, operations_in
+from tfquant.recipe import Recipe, SettingsLike, Site
 from tfquant.registry import computes_as
 
 _LOOPS = (keras.layers.RNN, keras.layers.SimpleRNN, keras.layers.LSTM, keras.layers.GRU)
 _LOOP_OPTIONS = ("return_sequences", "return_state", "go_backwards", "stateful", "unroll", "zero_output_for_mask")
-
-Families = dict[str, dict[str, Any]]
 
 
 def inner_sites(node: Node, site: Site) -> dict[str, Site]:
@@ -51,7 +47,7 @@ def quantize_cells(
     return roles | {"input": None} if "input" in families["matmul"] else roles
 
 
-def _settings(recipe: Recipe, node: Node, site: Site, family: str) -> dict[str, Any]:
+def _settings(recipe: Recipe, node: Node, site: Site, family: str) -> dict[str, SettingsLike]:
     roles = roles_for(recipe, node, site)
     # No runtime has integers inside a cell, so those that a recipe gives to all layers stop at its door.
     if (precision := roles.get("input")) and precision.is_integer and not is_named(recipe, site, family, "input"):
@@ -59,7 +55,7 @@ def _settings(recipe: Recipe, node: Node, site: Site, family: str) -> dict[str, 
     return {role: given.to_dict() for role in ("input", "gradient") if (given := roles.get(role))}
 
 
-def _has_known_cells(layer: Any) -> bool:
+def _has_known_cells(layer: keras.Layer) -> bool:
     if computes_as(layer, keras.layers.Bidirectional):
         return _has_known_cells(layer.forward_layer) and _has_known_cells(layer.backward_layer)
     if not any(computes_as(layer, cls) for cls in _LOOPS):
@@ -68,7 +64,7 @@ def _has_known_cells(layer: Any) -> bool:
     return all(map(operations_in, layer.cell.cells if is_stack else [layer.cell]))
 
 
-def _with_quantized_cells(layer: Any, name: str, families: Families, shape: tuple) -> keras.Layer:
+def _with_quantized_cells(layer: keras.Layer, name: str, families: Families, shape: tuple) -> keras.Layer:
     """A layer that has this one's weights. It is a plain `RNN`, since an `LSTM` or `GRU` may bypass its cell."""
     if isinstance(layer, keras.layers.Bidirectional):
         halves = {

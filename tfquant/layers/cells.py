@@ -5,17 +5,22 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras import ops
 
 from tfquant import _internals
 from tfquant.layers.base import StoredLayer, serializable
 from tfquant.layers.quantizer import Quantizer
+from tfquant.recipe import SettingsLike
 from tfquant.registry import computes_as, function_name
 
 CELL_FAMILIES = ("matmul", "multiply", "sigmoid", "tanh")
 
+Families = Mapping[str, Mapping[str, SettingsLike]]
+Masks = list[tf.Tensor | None]
 
-def operations_in(cell: Any) -> dict[str, str]:
+
+def operations_in(cell: keras.Layer) -> dict[str, str]:
     """The family of each operation in one step of a built-in cell, by the operation's name. Empty for other cells."""
     if computes_as(cell, keras.layers.LSTMCell):
         products, multiplies = "", "kept added output"
@@ -45,7 +50,7 @@ class QuantizedCell(StoredLayer, _internals.DropoutRNNCell):
         families: For each of `CELL_FAMILIES`, the settings for "input" and "gradient", as in a `Rule`.
     """
 
-    def __init__(self, cell: keras.Layer, families: Mapping[str, Mapping[str, Any]], **kwargs: Any) -> None:
+    def __init__(self, cell: keras.Layer, families: Families, **kwargs: Any) -> None:
         super().__init__(**{"dtype": cell.dtype_policy, **kwargs})
         self.cell = cell
         self.families = {family: dict(roles) for family, roles in families.items()}
@@ -58,7 +63,7 @@ class QuantizedCell(StoredLayer, _internals.DropoutRNNCell):
             if roles.get("gradient"):
                 self._add_quantizer(f"{operation}_gradient", None, roles["gradient"])
 
-    def _add_quantizer(self, key: str, precision: Any, gradient: Any) -> None:
+    def _add_quantizer(self, key: str, precision: SettingsLike | None, gradient: SettingsLike | None) -> None:
         self.quantizers[key] = Quantizer(precision, gradient=gradient, name=f"{self.name}_{key}_quantizer")
 
     def build(self, input_shape: Sequence[int | None]) -> None:
@@ -67,7 +72,7 @@ class QuantizedCell(StoredLayer, _internals.DropoutRNNCell):
         for quantizer in self.quantizers.values():
             quantizer.build((None, None))
 
-    def call(self, x: Any, states: Any, training: bool = False) -> tuple[Any, list[Any]]:
+    def call(self, x: tf.Tensor, states: list[tf.Tensor], training: bool = False) -> tuple[tf.Tensor, list[tf.Tensor]]:
         states = keras.tree.flatten(states)
         masks = (self.get_dropout_mask(x), self.get_recurrent_dropout_mask(states[0])) if training else (None, None)
         input_masks, state_masks = map(keras.tree.flatten, masks)
@@ -84,14 +89,14 @@ class QuantizedCell(StoredLayer, _internals.DropoutRNNCell):
         h = self._operate("candidate", self.cell.activation, z)
         return h, [h]
 
-    def _lstm(self, z: Any, c: Any) -> tuple[Any, Any]:
+    def _lstm(self, z: tf.Tensor, c: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         i, f, g, o = ops.split(z, 4, axis=-1)
         i, f, o = self._gate("input_gate", i), self._gate("forget_gate", f), self._gate("output_gate", o)
         g = self._operate("candidate", self.cell.activation, g)
         c = self._multiply("kept", f, c) + self._multiply("added", i, g)
         return self._multiply("output", o, self._operate("squashed", self.cell.activation, c)), c
 
-    def _gru(self, z: Any, h: Any, masks: list[Any]) -> Any:
+    def _gru(self, z: tf.Tensor, h: tf.Tensor, masks: Masks) -> tf.Tensor:
         cell, gates = self.cell, 2 * self.cell.units
         if cell.reset_after:
             inner = self._product("recurrent_product", h, cell.recurrent_kernel, masks)
@@ -108,7 +113,7 @@ class QuantizedCell(StoredLayer, _internals.DropoutRNNCell):
         candidate = self._operate("candidate", cell.activation, z[:, gates:] + recalled)
         return self._multiply("kept", update, h) + self._multiply("added", 1 - update, candidate)
 
-    def _product(self, name: str, x: Any, kernel: Any, masks: list[Any]) -> Any:
+    def _product(self, name: str, x: tf.Tensor, kernel: tf.Tensor, masks: Masks) -> tf.Tensor:
         """`x @ kernel`. There is one dropout mask, which may be None, or one for each gate's columns."""
         products = [
             self._operate(name, functools.partial(ops.matmul, x2=columns), x if mask is None else x * mask)
@@ -116,23 +121,23 @@ class QuantizedCell(StoredLayer, _internals.DropoutRNNCell):
         ]
         return ops.concatenate(products, axis=-1)
 
-    def _gate(self, name: str, x: Any) -> Any:
+    def _gate(self, name: str, x: tf.Tensor) -> tf.Tensor:
         return self._operate(name, self.cell.recurrent_activation, x)
 
-    def _multiply(self, name: str, left: Any, right: Any) -> Any:
+    def _multiply(self, name: str, left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
         return self._operate(name, ops.multiply, left, right)
 
-    def _operate(self, name: str, function: Callable[..., Any], *operands: Any) -> Any:
-        def rounded(key: str, x: Any) -> Any:
+    def _operate(self, name: str, function: Callable[..., tf.Tensor], *operands: tf.Tensor) -> tf.Tensor:
+        def rounded(key: str, x: tf.Tensor) -> tf.Tensor:
             return self.quantizers[key](x) if key in self.quantizers else x
 
         return rounded(f"{name}_gradient", function(*(rounded(f"{name}_{i}", x) for i, x in enumerate(operands))))
 
     # `RNN` calls these to draw the masks once for all steps.
-    def get_dropout_mask(self, x: Any) -> Any:
+    def get_dropout_mask(self, x: tf.Tensor) -> tf.Tensor | Masks | None:
         return self.cell.get_dropout_mask(x)
 
-    def get_recurrent_dropout_mask(self, h: Any) -> Any:
+    def get_recurrent_dropout_mask(self, h: tf.Tensor) -> tf.Tensor | Masks | None:
         return self.cell.get_recurrent_dropout_mask(h)
 
     def reset_dropout_mask(self) -> None:

@@ -1,13 +1,16 @@
 """Bare `keras.ops` calls and operators as a layer, since `.h5` files can hold nothing else."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.errors import TfquantError
+from tfquant.layers.arguments import decode, encode
 from tfquant.layers.base import StoredLayer, serializable
 from tfquant.registry import OWN, SAME, QuantizeConfig, register
 
@@ -36,30 +39,30 @@ class Operation(StoredLayer):
         cls = _internals.operation_class(path)
         if not (isinstance(cls, type) and issubclass(cls, keras.Operation)) or issubclass(cls, keras.Layer):
             raise TfquantError(f"{path!r} is not a Keras operation. The model file is damaged; save it again.")
-        self.operation = cls(**_decode(config, []))
+        self.operation = cls(**decode(config, []))
         self.kind = cls.__name__
 
     @classmethod
-    def lift(cls, operation: keras.Operation, args: tuple, kwargs: dict) -> tuple["Operation", list[Any]]:
+    def lift(cls, operation: keras.Operation, args: tuple, kwargs: dict) -> tuple["Operation", list[keras.KerasTensor]]:
         """The layer for one call of `operation`, and the tensors to call it with."""
-        tensors: list[Any] = []
+        tensors: list[keras.KerasTensor] = []
         config = {key: value for key, value in operation.get_config().items() if key != "name"}
-        parts = [_encode(part, tensors) for part in (config, list(args), kwargs)]
+        parts = [encode(part, tensors) for part in (config, list(args), kwargs)]
         return cls(json.dumps([_internals.operation_path(operation), *parts]), name=operation.name), tensors
 
-    def arguments(self, tensors: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(self, tensors: Sequence[object]) -> tuple[list, dict]:
         _, _, args, kwargs = json.loads(self.spec)
-        return _decode(args, tensors), _decode(kwargs, tensors)
+        return decode(args, tensors), decode(kwargs, tensors)
 
-    def call(self, tensors: list[Any]) -> Any:
+    def call(self, tensors: list[tf.Tensor]) -> tf.Tensor | list[tf.Tensor]:
         args, kwargs = self.arguments(tensors)
         return self.operation(*args, **kwargs)
 
-    def compute_output_spec(self, tensors: list[Any]) -> Any:
+    def compute_output_spec(self, tensors: list[keras.KerasTensor]) -> keras.KerasTensor | list[keras.KerasTensor]:
         args, kwargs = self.arguments(tensors)
         return self.operation.compute_output_spec(*args, **kwargs)
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+    def compute_mask(self, inputs: object, previous_mask: object) -> None:
         """Operations drop masks, and say nothing about it."""
 
     def get_config(self) -> dict[str, Any]:
@@ -82,42 +85,3 @@ def _config(layer: Operation) -> QuantizeConfig:
 
 
 register(Operation, _config)
-
-
-def _encode(value: Any, tensors: list[Any]) -> Any:
-    if isinstance(value, keras.KerasTensor):
-        tensors.append(value)
-        return {"tensor": len(tensors) - 1}
-    if isinstance(value, list | tuple):
-        items = [_encode(item, tensors) for item in value]
-        return {"tuple": items} if isinstance(value, tuple) else items
-    if isinstance(value, dict):
-        return {"dict": {key: _encode(item, tensors) for key, item in value.items()}}
-    if isinstance(value, slice):
-        return {"slice": _encode([value.start, value.stop, value.step], tensors)}
-    if value is Ellipsis:
-        return {"ellipsis": None}
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    array = np.asarray(value)
-    return {"array": [array.tolist(), array.dtype.name]}
-
-
-def _decode(value: Any, tensors: list[Any]) -> Any:
-    if isinstance(value, list):
-        return [_decode(item, tensors) for item in value]
-    if not isinstance(value, dict):
-        return value
-    ((tag, content),) = value.items()
-    match tag:
-        case "tensor":
-            return tensors[content]
-        case "tuple":
-            return tuple(_decode(content, tensors))
-        case "dict":
-            return {key: _decode(item, tensors) for key, item in content.items()}
-        case "slice":
-            return slice(*_decode(content, tensors))
-        case "array":
-            return np.array(*content)
-    return Ellipsis

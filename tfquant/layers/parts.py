@@ -34,7 +34,7 @@ class ChannelScale(StoredLayer):
         y = y if len(x.shape) == 4 else keras.ops.reshape(y, keras.ops.shape(x))
         return tf.nn.bias_add(y, self.bias) if self.use_bias else y
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
@@ -65,7 +65,7 @@ class Regroup(StoredLayer):
             (*like.shape[: self.leading], *(n if n >= 0 else None for n in self.trailing)), x.dtype
         )
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+    def compute_mask(self, inputs: object, previous_mask: object) -> None:
         """`call` sets it, since it belongs to the second argument."""
 
     def get_config(self) -> dict[str, Any]:
@@ -119,10 +119,10 @@ class AttentionSoftmax(StoredLayer):
         weights = tf.nn.softmax(tf.where(visible, scores, tf.cast(-3e4, scores.dtype)))
         return weights * tf.cast(visible, weights.dtype) if self.zero_masked else weights
 
-    def compute_output_spec(self, scores: keras.KerasTensor, *_: Any, **__: Any) -> keras.KerasTensor:
+    def compute_output_spec(self, scores: keras.KerasTensor, *_: object, **__: object) -> keras.KerasTensor:
         return keras.KerasTensor(scores.shape, scores.dtype)
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+    def compute_mask(self, inputs: object, previous_mask: object) -> None:
         """The weights carry no mask."""
 
     def get_config(self) -> dict[str, Any]:
@@ -140,10 +140,10 @@ class AttentionOutput(StoredLayer):
             _internals.set_mask(x, None)
         return y
 
-    def compute_output_spec(self, y: keras.KerasTensor, *_: Any) -> keras.KerasTensor:
+    def compute_output_spec(self, y: keras.KerasTensor, *_: object) -> keras.KerasTensor:
         return keras.KerasTensor(y.shape, y.dtype)
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+    def compute_mask(self, inputs: object, previous_mask: object) -> None:
         """`call` sets it."""
 
 

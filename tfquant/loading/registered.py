@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tfquant.errors import TfquantError
+from tfquant.layers.arguments import decode, encode
 from tfquant.registry import QuantizeConfig, register
 
 # TensorFlow's modules of functions from tensors to tensors.
@@ -24,12 +24,12 @@ _IMPURE = re.compile(r"immutable_?const|debug|copy|vectorized", re.IGNORECASE)
 
 
 @keras.saving.register_keras_serializable(package="tfquant")
-def hard_sigmoid_v2(x: Any) -> Any:
+def hard_sigmoid_v2(x: tf.Tensor) -> tf.Tensor:
     """Keras 2's hard sigmoid, `clip(0.2 x + 0.5, 0, 1)`. In Keras 3 the slope is 1/6."""
     return keras.ops.clip(x * 0.2 + 0.5, 0.0, 1.0)
 
 
-def tensor_function(name: str) -> Callable[..., Any]:
+def tensor_function(name: str) -> Callable[..., tf.Tensor]:
     """The function with a name such as "tf.math.cumsum", provided that all it does is compute tensors."""
     function = None
     if re.fullmatch(r"tf(\.__operators__)?(\.[A-Za-z]\w*)+", name) and not _IMPURE.search(name):
@@ -57,27 +57,14 @@ class TensorFlowFunction(keras.Layer):
         tensor_function(function)
         self.function, self.keywords, self.results = function, keywords, results
 
-    def call(self, inputs: list[Any]) -> Any:
-        decoders = {
-            "input": lambda index: inputs[index],
-            "array": lambda array: np.array(*array),
-            "slice": lambda bounds: slice(*bounds),
-            "ellipsis": lambda _: ...,
-            "dtype": tf.as_dtype,
-            "keywords": dict,
-        }
-
-        def decode(tagged: dict[str, Any]) -> Any:
-            ((tag, value),) = tagged.items()
-            return decoders[tag](value)
-
-        outputs = tf.nest.flatten(tensor_function(self.function)(**json.loads(self.keywords, object_hook=decode)))
+    def call(self, inputs: list[tf.Tensor]) -> tf.Tensor | list[tf.Tensor]:
+        outputs = tf.nest.flatten(tensor_function(self.function)(**decode(json.loads(self.keywords), inputs)))
         # Keras 2 followed values through tf.shape, so it may have known more of a shape than TensorFlow does here.
         for output, (shape, _) in zip(outputs, json.loads(self.results), strict=True):
             output.set_shape(shape)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def compute_output_spec(self, inputs: list[Any]) -> Any:
+    def compute_output_spec(self, inputs: list[keras.KerasTensor]) -> keras.KerasTensor | list[keras.KerasTensor]:
         outputs = [keras.KerasTensor(shape, dtype) for shape, dtype in json.loads(self.results)]
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -85,25 +72,10 @@ class TensorFlowFunction(keras.Layer):
         return {**super().get_config(), "function": self.function, "keywords": self.keywords, "results": self.results}
 
 
-def encode_arguments(arguments: dict[str, Any]) -> tuple[str, list[Any]]:
+def encode_arguments(arguments: dict[str, object]) -> tuple[str, list[keras.KerasTensor]]:
     """The `keywords` of a `TensorFlowFunction`, and the symbolic tensors to call it on."""
-    tensors: list[Any] = []
-
-    def encode(value: Any) -> Any:
-        if isinstance(value, keras.KerasTensor):
-            tensors.append(value)
-            return {"input": len(tensors) - 1}
-        if isinstance(value, np.ndarray | np.generic):
-            return {"array": [value.tolist(), value.dtype.name]}
-        if isinstance(value, slice):
-            return {"slice": [value.start, value.stop, value.step]}
-        if isinstance(value, tf.DType):
-            return {"dtype": value.name}
-        if value is ...:
-            return {"ellipsis": None}
-        raise TypeError(f"an argument of type {type(value).__name__} cannot be saved")
-
-    return json.dumps({"keywords": list(arguments.items())}, default=encode), tensors
+    tensors: list[keras.KerasTensor] = []
+    return json.dumps({"keywords": encode(list(map(list, arguments.items())), tensors, "input")}), tensors
 
 
 register(TensorFlowFunction, QuantizeConfig(output="float", reason="keras.ops has no twin of this TensorFlow function"))
