@@ -207,9 +207,9 @@ def test_what_cannot_be_kept_is_refused():
 
 
 def test_the_check_finds_a_wrong_grid(trained, monkeypatch):
-    exact = tfmot_ranges.Range.scale.fget
+    exact = tfmot_ranges.FakeQuant.scale.fget
     wrong = property(lambda range: exact(range) * np.float32(0.9 if range.low.size == 8 else 1))
-    monkeypatch.setattr(tfmot_ranges.Range, "scale", wrong)
+    monkeypatch.setattr(tfmot_ranges.FakeQuant, "scale", wrong)
     with pytest.raises(TfquantError, match=r"differs from tfmot's in .* after 'relu'"):
         as_model(trained[0])
 

@@ -4,7 +4,6 @@ import logging
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from tfquant._startup import DEBUG
 from tfquant.cli.arguments import make_parser
@@ -35,5 +34,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"tfquant: warning: {message}", file=sys.stderr)

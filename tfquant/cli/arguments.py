@@ -1,21 +1,20 @@
 """The command's subcommands and flags."""
 
-import argparse
 import importlib.metadata
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
-from typing import Any
 
 from tfquant.cli import commands
 from tfquant.exporting.job import INTERFACE_TYPES
 from tfquant.recipe.presets import PRESETS
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("tfquant", description="Quantizes Keras models and exports them, checked.")
+def make_parser() -> ArgumentParser:
+    parser = ArgumentParser("tfquant", description="Quantizes Keras models and exports them, checked.")
     parser.add_argument("--version", action="version", version=f"tfquant {importlib.metadata.version('tfquant')}")
     subparsers = parser.add_subparsers(required=True, metavar="command")
 
-    def command(run: Callable[[Any], None], *, output: str | None = None, json: bool = False) -> Any:
+    def command(run: Callable[[Namespace], None], *, output: str | None = None, json: bool = False) -> ArgumentParser:
         sub = subparsers.add_parser(run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
         sub.set_defaults(run=run)
         sub.add_argument("model", help="a .keras or .h5 file, or a Keras 2 SavedModel folder")
@@ -68,11 +67,11 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_recipe(parser: argparse.ArgumentParser) -> None:
+def _add_recipe(parser: ArgumentParser) -> None:
     parser.add_argument("--recipe", default="int8", help=f"a JSON or quantemu file, or one of {', '.join(PRESETS)}")
 
 
-def _add_data(parser: argparse.ArgumentParser, purpose: str, *, required: bool) -> None:
+def _add_data(parser: ArgumentParser, purpose: str, *, required: bool) -> None:
     group = parser.add_argument_group("data", "The model gets (x * scale - mean) / std. Images are read as 0 to 255.")
     group.add_argument("--data", required=required, help=f"a .npy or .npz file or a folder of images: {purpose}")
     group.add_argument("--key", help="the array to take from a .npz file")
@@ -87,7 +86,7 @@ def _number(text: str) -> float:
         numerator, _, denominator = text.partition("/")
         return float(numerator) / float(denominator or 1)
     except (ValueError, ZeroDivisionError):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 0.5 or 1/255") from None
+        raise ArgumentTypeError(f"{text!r} is not a number such as 0.5 or 1/255") from None
 
 
 def _numbers(text: str) -> tuple[float, ...]:

@@ -5,10 +5,11 @@ import math
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfquant.data import batches
 from tfquant.errors import TfquantError, check_choice, summary
@@ -16,10 +17,12 @@ from tfquant.exporting import export
 from tfquant.graph import Copier, Graph, Node, example_for, is_float, trace
 from tfquant.graph.graph import substitute
 from tfquant.loading import as_model
+from tfquant.loading.types import ModelLike
 from tfquant.ptq import quantize
 from tfquant.recipe import Recipe, Rule
 
-DatasetGen = Callable[[], Iterable[Any]]
+DatasetGen = Callable[[], Iterable]
+DType: TypeAlias = str | type | np.dtype | tf.DType
 
 _PRESETS = {"int8": "int8", "int16": "w8a16"}
 
@@ -34,7 +37,7 @@ class Calibrator:
     inputs take the shape of the first sample.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: ModelLike) -> None:
         self._model = as_model(model)
 
     def calibrate(self, dataset_gen: DatasetGen) -> dict[str, tuple[float, float]]:
@@ -42,7 +45,7 @@ class Calibrator:
         graph = self._resized(dataset_gen, to_sample=False)
         ranges: dict[str, tuple[float, float]] = {}
 
-        def observe(name: str, x: Any) -> None:
+        def observe(name: str, x: tf.Tensor) -> None:
             low, high = ranges.get(name, (math.inf, -math.inf))
             ranges[name] = float(np.min(x, initial=low)), float(np.max(x, initial=high))
 
@@ -63,23 +66,23 @@ class Calibrator:
     def calibrate_and_quantize(
         self,
         dataset_gen: DatasetGen,
-        input_type: Any,
-        output_type: Any,
+        input_type: DType,
+        output_type: DType,
         allow_float: bool,
-        activations_type: Any = "int8",
+        activations_type: DType = "int8",
         resize_input: bool = True,
     ) -> bytes:
         """The model with 8-bit weights, and int8 or int16 activations."""
         name = getattr(activations_type, "name", None) or getattr(activations_type, "__name__", activations_type)
         check_choice("activations_type", name, _PRESETS)
-        recipe = Recipe.preset(_PRESETS[name])
+        recipe = Recipe.preset(_PRESETS[str(name)])
         return self._convert(dataset_gen, recipe, input_type, output_type, allow_float, resize_input)
 
     def calibrate_and_quantize_single(
         self,
         dataset_gen: DatasetGen,
-        input_type: Any,
-        output_type: Any,
+        input_type: DType,
+        output_type: DType,
         allow_float: bool,
         op_output_name: str,
         resize_input: bool = True,
@@ -90,9 +93,9 @@ class Calibrator:
         return self._convert(dataset_gen, recipe, input_type, output_type, allow_float, resize_input)
 
     def _convert(
-        self, data: DatasetGen, recipe: Recipe, input_type: Any, output_type: Any, allow_float: bool, resize: bool
+        self, data: DatasetGen, recipe: Recipe, input_type: DType, output_type: DType, allow_float: bool, resize: bool
     ) -> bytes:
-        options = {"input_type": input_type, "output_type": output_type, "allow_float": allow_float}
+        options: dict[str, Any] = {"input_type": input_type, "output_type": output_type, "allow_float": allow_float}
         graph = self._resized(data, to_sample=resize)
         try:
             model = graph.to_model() if resize else self._model

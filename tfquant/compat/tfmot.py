@@ -2,6 +2,7 @@
 
 import glob
 import inspect
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,6 +28,7 @@ from tfquant.graph import Copier, quantizers_in, read_record
 from tfquant.graph.graph import RENAMED
 from tfquant.layers import QuantizeWrapper
 from tfquant.loading import as_model
+from tfquant.loading.types import Config, ModelLike, Objects
 from tfquant.ptq import quantize
 from tfquant.recipe import Recipe, Rule
 
@@ -47,7 +49,7 @@ __all__ = [
 
 # As in tfmot: ranges follow the extremes during training, and batch norms go on learning their statistics.
 _BASE = Recipe([Rule(weight={"calibration": "minmax"}, activation={"calibration": "minmax"})], batch_norm="live")
-_DEFAULTS: dict[str, Any] = {"weight": WEIGHT, "bias": "int32", "activation": ACTIVATION}
+_DEFAULTS: Config = {"weight": WEIGHT, "bias": "int32", "activation": ACTIVATION}
 
 
 @keras.saving.register_keras_serializable("tfquant")
@@ -63,7 +65,7 @@ class QuantizeAnnotate(keras.Layer):
     def build(self, input_shape: Any = None) -> None:
         """The call builds the inner layer."""
 
-    def compute_output_spec(self, *args: Any, training: Any = None, **kwargs: Any) -> Any:
+    def compute_output_spec(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         outputs = self.layer(*args, **kwargs)
         return keras.tree.map_structure(lambda y: keras.KerasTensor(y.shape, y.dtype), outputs)
 
@@ -71,17 +73,17 @@ class QuantizeAnnotate(keras.Layer):
         takes_training = "training" in inspect.signature(self.layer.call).parameters
         return self.layer(inputs, *args, **kwargs, **({"training": training} if takes_training else {}))
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         inner = {key: keras.saving.serialize_keras_object(getattr(self, key)) for key in ("layer", "quantize_config")}
         return {**super().get_config(), **inner}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "QuantizeAnnotate":
+    def from_config(cls, config: Config) -> "QuantizeAnnotate":
         layer, given = keras.layers.deserialize(config["layer"]), config["quantize_config"]
         return cls(**{**config, "layer": layer, "quantize_config": keras.saving.deserialize_keras_object(given)})
 
 
-def quantize_model(to_quantize: Any) -> keras.Model:
+def quantize_model(to_quantize: ModelLike) -> keras.Model:
     """A copy with every layer quantized to 8 bits, for `fit`. Layers that are annotated keep their configs."""
     return _quantize(as_model(to_quantize), everything=True)
 
@@ -95,7 +97,7 @@ def quantize_annotate_layer(to_annotate: keras.Layer, quantize_config: QuantizeC
     return QuantizeAnnotate(to_annotate, quantize_config)
 
 
-def quantize_annotate_model(to_annotate: Any) -> keras.Model:
+def quantize_annotate_model(to_annotate: ModelLike) -> keras.Model:
     """A model with the same weights, in which every layer is annotated."""
     return _map_layers(
         as_model(to_annotate), lambda layer: layer if isinstance(layer, QuantizeAnnotate) else QuantizeAnnotate(layer)
@@ -107,7 +109,7 @@ def quantize_apply(model: keras.Model) -> keras.Model:
     return _quantize(as_model(model), everything=False)
 
 
-def quantize_scope(*objects: dict[str, Any]) -> keras.utils.CustomObjectScope:
+def quantize_scope(*objects: Objects) -> keras.utils.CustomObjectScope:
     """A scope for custom classes. tfquant's own layers load without one."""
     return keras.saving.custom_object_scope({name: value for given in objects for name, value in given.items()})
 
@@ -170,14 +172,16 @@ def _set_fixed_ranges(quantized: keras.Model, request: Request) -> None:
         (request.weight, [quantizer for wrapper in wrappers for quantizer in wrapper.weight_quantizers]),
         (request.bias, [wrapper.bias_quantizer for wrapper in wrappers if wrapper.bias_quantizer]),
     ):
-        for quantizer in found if isinstance(given, FixedQuantizer) else ():
+        if not isinstance(given, FixedQuantizer):
+            continue
+        for quantizer in found:
             range = range_for(given)
             quantizer.set_grid(range.scale.item(), range.zero_point.item())
             if quantizer.activation and range.zero_point.item() != range.format.min:
                 raise TfquantError(f"The fixed range of layer {name!r} follows a ReLU. Give it init_min=0.")
 
 
-def _map_layers(model: keras.Model, function: Any) -> keras.Model:
+def _map_layers(model: keras.Model, function: Callable[[keras.Layer], keras.Layer]) -> keras.Model:
     def visit(operation: keras.Operation) -> keras.Operation:
         if _internals.functional_of(operation) is not None:
             return _map_layers(operation, function)

@@ -2,15 +2,16 @@
 
 import dataclasses
 import glob
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import keras
 
 from tfquant import registry
 from tfquant.errors import TfquantError, warn
 from tfquant.formats import Integer
-from tfquant.loading.tfmot_ranges import Range, fixed_range
+from tfquant.loading.tfmot_ranges import FakeQuant, fixed_range
+from tfquant.loading.types import Config
 from tfquant.recipe import Rule
 
 WEIGHT = {"format": "int8_narrow", "granularity": "channel", "zero_point": False, "update": "tracked"}
@@ -20,11 +21,11 @@ ACTIVATION = {"format": "uint8", "zero_point": True, "update": "tracked"}
 class Quantizer:
     """Base of the quantizers. Only the built-in ones can be translated."""
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return dict(vars(self))
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def from_config(cls, config: Config) -> "Quantizer":
         return cls(**config)
 
 
@@ -62,6 +63,9 @@ class NoQuantizer(Quantizer):
     """Leaves the tensor in float."""
 
 
+Known = _Ranged | FixedQuantizer
+
+
 class QuantizeConfig:
     """Which of a layer's weights, activations and outputs get which quantizer.
 
@@ -71,17 +75,17 @@ class QuantizeConfig:
     def get_weights_and_quantizers(self, layer: keras.Layer) -> list[tuple[keras.Variable, Quantizer]]:
         return []
 
-    def get_activations_and_quantizers(self, layer: keras.Layer) -> list[tuple[Any, Quantizer]]:
+    def get_activations_and_quantizers(self, layer: keras.Layer) -> list[tuple[Callable, Quantizer]]:
         return []
 
     def get_output_quantizers(self, layer: keras.Layer) -> list[Quantizer]:
         return []
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def from_config(cls, config: Config) -> "QuantizeConfig":
         return cls(**config)
 
 
@@ -90,14 +94,15 @@ class Request:
     """What one config asks for its layer. None is float."""
 
     layer: keras.Layer
-    weight: Any
-    bias: Any
-    output: Any
+    weight: Known | None
+    bias: Known | None
+    output: Known | None
     rounds_logits: bool
     """Whether `output` is for the input of the layer's softmax, sigmoid or tanh."""
 
     def rules(self) -> list[Rule]:
-        name, roles = glob.escape(self.layer.name), {"activation": self._settings(self.output, "activation")}
+        name = glob.escape(self.layer.name)
+        roles: Config = {"activation": self._settings(self.output, "activation")}
         if registry.weights_of(self.layer):
             roles["weight"] = self._settings(self.weight, "weight")
             roles["bias"] = self._settings(self.bias, "bias") if self.bias else "int32" if self.weight else "float32"
@@ -106,7 +111,7 @@ class Request:
             rules.append(Rule(name=name, layer=("softmax", "sigmoid", "tanh"), activation=ACTIVATION, optional=True))
         return rules
 
-    def _settings(self, quantizer: Any, role: str) -> Any:
+    def _settings(self, quantizer: Known | None, role: str) -> str | Config:
         if quantizer is None:
             return "float32"
         if isinstance(quantizer, FixedQuantizer):
@@ -123,7 +128,7 @@ class Request:
         }
 
 
-def range_for(quantizer: FixedQuantizer) -> Range:
+def range_for(quantizer: FixedQuantizer) -> FakeQuant:
     if not quantizer.init_min < quantizer.init_max:
         raise TfquantError(f"{quantizer} has an empty range. Make init_min smaller than init_max.")
     return fixed_range(quantizer.init_min, quantizer.init_max, quantizer.num_bits, bool(quantizer.narrow_range))
@@ -131,8 +136,8 @@ def range_for(quantizer: FixedQuantizer) -> Range:
 
 def read_config(layer: keras.Layer, config: QuantizeConfig) -> Request:
     """Also registers the layer's class, if tfquant does not know it."""
-    weights = {id(variable): _checked(layer, given) for variable, given in config.get_weights_and_quantizers(layer)}
-    weights = {key: quantizer for key, quantizer in weights.items() if quantizer}
+    listed = config.get_weights_and_quantizers(layer)
+    weights = {id(variable): chosen for variable, given in listed if (chosen := _checked(layer, given))}
     activations = [_checked(layer, quantizer) for _, quantizer in config.get_activations_and_quantizers(layer)]
     outputs = [_checked(layer, quantizer) for quantizer in config.get_output_quantizers(layer)]
     output = _only(layer, [quantizer for quantizer in (*activations, *outputs) if quantizer], "activations and outputs")
@@ -152,10 +157,10 @@ def read_config(layer: keras.Layer, config: QuantizeConfig) -> Request:
     )
 
 
-def _checked(layer: keras.Layer, quantizer: Any) -> Any:
+def _checked(layer: keras.Layer, quantizer: Quantizer) -> Known | None:
     if isinstance(quantizer, NoQuantizer):
         return None
-    if not isinstance(quantizer, _Ranged | FixedQuantizer) or callable(quantizer):
+    if not isinstance(quantizer, Known) or callable(quantizer):
         raise TfquantError(
             f"Layer {layer.name!r} uses the quantizer {type(quantizer).__name__}, whose arithmetic is its own. "
             "Use those of tfquant.compat.tfmot.quantizers, or a format in a tfquant.Rule."
@@ -163,7 +168,7 @@ def _checked(layer: keras.Layer, quantizer: Any) -> Any:
     return quantizer
 
 
-def _only(layer: keras.Layer, quantizers: list[Any], what: str) -> Any:
+def _only(layer: keras.Layer, quantizers: list[Known], what: str) -> Known | None:
     if len({dataclasses.astuple(quantizer) for quantizer in quantizers}) > 1:
         raise TfquantError(f"Layer {layer.name!r} has different quantizers for its {what}. Give them all the same.")
     return quantizers[0] if quantizers else None

@@ -1,17 +1,19 @@
 """The `vitis_inspect` module of `vai_q_tensorflow2`."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tfquant.compat.vitis import models
-from tfquant.compat.vitis.options import STRATEGIES, defaults, recipe_for
+from tfquant.compat.vitis.options import STRATEGIES, Options, defaults, recipe_for
 from tfquant.compat.vitis.strategy import read_strategy
 from tfquant.errors import TfquantError
 from tfquant.files import PathLike, replacing
 from tfquant.graph import Graph, Node, place_quantizers, prepare, write_record
 from tfquant.graph.sites import sites_of
 from tfquant.layers.npu import is_npu_leaky_relu
-from tfquant.recipe import Recipe, resolve
+from tfquant.loading import as_model
+from tfquant.loading.types import ModelLike, Objects
+from tfquant.recipe import Precision, Recipe, resolve
 from tfquant.registry import activation_of
 
 __all__ = ["VitisInspector"]
@@ -35,8 +37,8 @@ class VitisInspector:
     def __init__(
         self,
         quantize_strategy: str = "pof2s",
-        custom_quantize_strategy: PathLike | Mapping[str, Any] | None = None,
-        custom_objects: Mapping[str, Any] | None = None,
+        custom_quantize_strategy: PathLike | Options | None = None,
+        custom_objects: Objects | None = None,
         target: str | None = None,
         target_type: str | None = None,
     ) -> None:
@@ -50,8 +52,8 @@ class VitisInspector:
 
     def inspect_model(
         self,
-        float_model: Any,
-        input_shape: Any = None,
+        float_model: ModelLike,
+        input_shape: models.Shapes | None = None,
         plot: bool = False,
         plot_file: PathLike = "model.svg",
         dump_model: bool = False,
@@ -63,7 +65,7 @@ class VitisInspector:
         """Returns each layer's device and notes. Prints the layers on the CPU, or all if `verbose`."""
         if plot or plot_file != "model.svg":
             raise TfquantError("plot is not supported. Set dump_model=True, and open that file in a model viewer.")
-        model = models.with_input_shape(models.open_model(float_model, self._custom_objects), input_shape)
+        model = models.with_input_shape(as_model(float_model, self._custom_objects), input_shape)
         inside = models.layers_between(model, None, self._options["input_layers"], self._options["output_layers"])
         recipe = recipe_for("pof2s", self._options, inside)
         graph = prepare(models.without_relu6(model, None) if self._options["convert_relu6_to_relu"] else model, recipe)
@@ -88,7 +90,7 @@ class VitisInspector:
         return results
 
 
-def _why_on_cpu(node: Node, roles: Mapping[str, Any]) -> str | None:
+def _why_on_cpu(node: Node, roles: Mapping[str, Precision | None]) -> str | None:
     layer, config = node.layer, node.config
     if config.output == "float":
         return f"stays float, since {config.reason}"

@@ -1,11 +1,11 @@
 """The `vitis_quantize` module of `vai_q_tensorflow2`. docs/from-vitis.md lists what each option does."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import keras
 
 from tfquant import _internals
+from tfquant.compat import tfmot
 from tfquant.compat.vitis import models
 from tfquant.compat.vitis.options import (
     FROM_DATA,
@@ -25,6 +25,7 @@ from tfquant.files import PathLike
 from tfquant.graph import Copier, example_for, quantizers_in, read_record, trace
 from tfquant.layers import QuantizeWrapper
 from tfquant.loading import as_model
+from tfquant.loading.types import ModelLike, Objects
 from tfquant.ptq import quantize
 from tfquant.ptq.npu_limits import meet_limits
 
@@ -34,9 +35,9 @@ __all__ = ["VitisQuantizer", "quantize_scope"]
 _KERAS_BATCH_SIZE = 32
 
 
-def quantize_scope(*custom_objects: Mapping[str, Any]) -> Any:
+def quantize_scope(*custom_objects: Objects) -> keras.utils.CustomObjectScope:
     """A context in which Keras knows these custom objects. tfquant's own layers load without it."""
-    return keras.saving.custom_object_scope({name: item for group in custom_objects for name, item in group.items()})
+    return tfmot.quantize_scope(*custom_objects)
 
 
 class VitisQuantizer:
@@ -44,11 +45,11 @@ class VitisQuantizer:
 
     def __init__(
         self,
-        float_model: Any,
+        float_model: ModelLike,
         model_format: str | None = None,
         quantize_strategy: str | None = None,
-        custom_quantize_strategy: PathLike | Mapping[str, Any] | None = None,
-        custom_objects: Mapping[str, Any] | None = None,
+        custom_quantize_strategy: PathLike | Options | None = None,
+        custom_objects: Objects | None = None,
         target: str | None = None,
         target_type: str | None = None,
     ) -> None:
@@ -66,7 +67,7 @@ class VitisQuantizer:
         self._options = defaults(self._strategy)
         if custom_quantize_strategy is not None:
             self.set_quantize_strategy(custom_quantize_strategy)
-        self._model = models.open_model(float_model, custom_objects)
+        self._model = as_model(float_model, custom_objects)
 
     def quantize_model(
         self,
@@ -78,8 +79,8 @@ class VitisQuantizer:
         eval_dataset: Any = None,
         verbose: int = 0,
         add_shape_info: bool = False,
-        input_shape: Any = None,
-        configs: Mapping[str, Any] | None = None,
+        input_shape: models.Shapes | None = None,
+        configs: Options | None = None,
         **options: Any,
     ) -> keras.Model:
         """Post-training quantization. With `loss`, the result is compiled, and evaluated on any `eval_dataset`."""
@@ -111,7 +112,7 @@ class VitisQuantizer:
         calib_dataset: Any = None,
         calib_batch_size: int | None = None,
         calib_steps: int | None = None,
-        configs: Mapping[str, Any] | None = None,
+        configs: Options | None = None,
         **options: Any,
     ) -> keras.Model:
         """A model to `compile` and `fit`. With `init_quant` it starts from post-training quantization."""
@@ -131,7 +132,7 @@ class VitisQuantizer:
 
     @staticmethod
     def get_deploy_model(
-        model: Any,
+        model: ModelLike,
         convert_to_pof2s_quantize_strategy: bool = True,
         convert_to_fs_quantize_strategy: bool = False,
         use_fixneuron_quant: int = 0,
@@ -140,7 +141,7 @@ class VitisQuantizer:
         onnx_opset_version: int = OUTPUT["onnx_opset_version"],
         output_dir: PathLike = OUTPUT["output_dir"],
         add_shape_info: bool = False,
-        input_shape: Any = None,
+        input_shape: models.Shapes | None = None,
         dataset: Any = None,
     ) -> keras.Model:
         """A copy of a trained model with fixed batch norms and ranges, within the NPU's limits, and without dropout."""
@@ -173,7 +174,7 @@ class VitisQuantizer:
 
     @staticmethod
     def dump_model(
-        model: Any,
+        model: ModelLike,
         dataset: Any = None,
         output_dir: PathLike = "./dump_results",
         dump_float: bool = False,
@@ -185,9 +186,7 @@ class VitisQuantizer:
     def dump_quantize_strategy(self, dump_file: PathLike = "quantize_strategy.json", verbose: int = 0) -> None:
         write_strategy(dump_file, self._strategy, self._options, verbose)
 
-    def set_quantize_strategy(
-        self, new_quantize_strategy: PathLike | Mapping[str, Any] = "quantize_strategy.json"
-    ) -> None:
+    def set_quantize_strategy(self, new_quantize_strategy: PathLike | Options = "quantize_strategy.json") -> None:
         """Sets options for all later calls."""
         self._options = read_strategy(new_quantize_strategy, self._strategy, self._options)
 

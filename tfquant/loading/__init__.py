@@ -2,7 +2,6 @@
 
 import os
 import sys
-from typing import Any
 
 import keras
 
@@ -13,11 +12,12 @@ from tfquant.loading.keras2 import open_keras2
 from tfquant.loading.keras3 import open_keras3
 from tfquant.loading.model_file import read_model_file
 from tfquant.loading.tfmot import convert_tfmot, is_quantized_by_tfmot
+from tfquant.loading.types import ModelLike, Objects, OldModel
 
 __all__ = ["as_model", "load"]
 
 
-def load(path: PathLike, custom_objects: dict[str, Any] | None = None, *, safe_mode: bool = True) -> keras.Model:
+def load(path: PathLike, custom_objects: Objects | None = None, *, safe_mode: bool = True) -> keras.Model:
     """Opens a float or quantized model, saved by Keras 3, Keras 2 or tfmot, as a Keras 3 model.
 
     Args:
@@ -32,17 +32,17 @@ def load(path: PathLike, custom_objects: dict[str, Any] | None = None, *, safe_m
     return open_keras3(file, objects, safe_mode)
 
 
-def as_model(model: Any) -> keras.Model:
+def as_model(model: ModelLike, custom_objects: Objects | None = None) -> keras.Model:
     """A Keras 3 model as it is, a path loaded, or a `tf_keras` model converted."""
     if isinstance(model, keras.Model):
         return model
     if isinstance(model, str | os.PathLike):
-        return load(model)
+        return load(model, custom_objects)
     tf_keras = sys.modules.get("tf_keras")  # nobody holds one of its models without having imported it
     if tf_keras and isinstance(model, tf_keras.Model):
-        return _convert(model, keras.saving.get_custom_objects())
+        return _convert(model, {**keras.saving.get_custom_objects(), **(custom_objects or {})})
     raise TfquantError(f"Expected a Keras model or the path of a saved one, not {type(model).__name__}.")
 
 
-def _convert(old: Any, objects: dict[str, Any]) -> keras.Model:
+def _convert(old: OldModel, objects: Objects) -> keras.Model:
     return (convert_tfmot if is_quantized_by_tfmot(old) else convert_and_check)(old, objects)

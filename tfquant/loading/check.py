@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfquant.errors import TfquantError, summary, warn
-from tfquant.loading.convert import Conversion, Graph
+from tfquant.loading.convert import Conversion, ConvertedModel
+from tfquant.loading.types import Objects, OldLayer, OldModel
 
 # The largest difference allowed, as a share of the output's largest value.
 TOLERANCE = 1e-3
@@ -19,7 +20,7 @@ _UNKNOWN_SIZES = (32, 224)  # tried in turn for the dimensions that a model leav
 _MAX_INPUT_VALUES = 2**26
 
 
-def convert_and_check(old: Any, objects: dict[str, Any]) -> keras.Model:
+def convert_and_check(old: OldModel, objects: Objects) -> keras.Model:
     conversion = Conversion(objects)
     graph = conversion.run(old)
     for size in _UNKNOWN_SIZES:
@@ -52,12 +53,12 @@ def convert_and_check(old: Any, objects: dict[str, Any]) -> keras.Model:
     )
 
 
-def _generate_inputs(model: Any, unknown_size: int) -> Any:
+def _generate_inputs(model: OldModel, unknown_size: int) -> Any:
     random = np.random.default_rng(0)
     vocabularies = [layer.input_dim for layer in model.submodules if type(layer).__name__ == "Embedding"]
     limit = min([8, *vocabularies])
 
-    def generate(tensor: Any) -> Any:
+    def generate(tensor: tf.Tensor) -> tf.Tensor:
         shape = [size or (unknown_size if axis else 2) for axis, size in enumerate(tensor.shape)]
         if math.prod(shape) > _MAX_INPUT_VALUES:
             raise ValueError("they would be too large")
@@ -73,13 +74,13 @@ def _generate_inputs(model: Any, unknown_size: int) -> Any:
     return tf.nest.map_structure(generate, model.input)
 
 
-def _run(model: Any, inputs: Any) -> list[Any]:
+def _run(model: OldModel, inputs: Any) -> list[tf.Tensor]:
     with _fresh_states(model):
         return tf.nest.flatten(model(inputs, training=False))
 
 
 @contextlib.contextmanager
-def _fresh_states(model: Any) -> Iterator[None]:
+def _fresh_states(model: OldModel) -> Iterator[None]:
     """Starts stateful recurrent layers from zero, and afterwards puts back the states they had."""
     states = [state for layer in _stateful_layers(model) for state in tf.nest.flatten(list(layer.states))]
     saved = [state.numpy() for state in states]
@@ -92,7 +93,7 @@ def _fresh_states(model: Any) -> Iterator[None]:
             state.assign(value)
 
 
-def _stateful_layers(layer: Any) -> Iterator[Any]:
+def _stateful_layers(layer: OldLayer) -> Iterator[OldLayer]:
     if hasattr(layer, "cell") and layer.stateful:
         yield layer
     halves = [getattr(layer, name) for name in ("forward_layer", "backward_layer") if hasattr(layer, name)]
@@ -100,8 +101,8 @@ def _stateful_layers(layer: Any) -> Iterator[Any]:
         yield from _stateful_layers(inner)
 
 
-def _agree(expected: list[Any], actual: list[Any], tolerance: float) -> bool:
-    def close(old: Any, new: Any) -> bool:
+def _agree(expected: list[tf.Tensor], actual: list[tf.Tensor], tolerance: float) -> bool:
+    def close(old: tf.Tensor, new: tf.Tensor) -> bool:
         if old.shape != new.shape:
             return False
         if not old.dtype.is_floating:
@@ -113,21 +114,23 @@ def _agree(expected: list[Any], actual: list[Any], tolerance: float) -> bool:
     return len(expected) == len(actual) and all(map(close, expected, actual))
 
 
-def _first_difference(graph: Graph, inputs: Any, conversion: Conversion, tolerance: float) -> Any:
+def _first_difference(
+    graph: ConvertedModel, inputs: Any, conversion: Conversion, tolerance: float
+) -> "OldLayer | None":
     """The first Keras 2 layer whose results differ, looking inside nested models."""
     import tf_keras
 
-    def probe(framework: Any, model: Any, tensors: list[list[Any]]) -> Iterator[list[Any]]:
+    def probe(kind: type, model: OldModel, tensors: list[list]) -> Iterator[list[tf.Tensor]]:
         flat = [tensor for group in tensors for tensor in group]
-        values = iter(_run(framework.Model(model.inputs, flat), tf.nest.flatten(inputs)))
+        values = iter(_run(kind(model.inputs, flat), tf.nest.flatten(inputs)))
         return ([next(values) for _ in group] for group in tensors)
 
-    expected = probe(tf_keras, graph.old, [step.old_outputs for step in graph.steps])
-    actual = probe(keras, graph.new, [step.new_outputs for step in graph.steps])
+    expected = probe(tf_keras.Model, graph.old, [step.old_outputs for step in graph.steps])
+    actual = probe(keras.Model, graph.new, [step.new_outputs for step in graph.steps])
     for step, old, new in zip(graph.steps, expected, actual, strict=True):
         if not _agree(old, new, tolerance):
             if step.layer not in conversion.graphs:
                 return step.layer
-            (inner_inputs,) = probe(tf_keras, graph.old, [tf.nest.flatten(step.old_inputs)])
+            (inner_inputs,) = probe(tf_keras.Model, graph.old, [tf.nest.flatten(step.old_inputs)])
             return _first_difference(conversion.graphs[step.layer], inner_inputs, conversion, tolerance) or step.layer
     return None

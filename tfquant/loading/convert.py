@@ -10,21 +10,22 @@ import tensorflow as tf
 from tfquant import _internals
 from tfquant.errors import TfquantError, summary, warn
 from tfquant.loading import custom, layers, masks, operations
+from tfquant.loading.types import Objects, OldLayer, OldModel
 
 
 @dataclasses.dataclass
 class Step:
     """One call of a Keras 2 layer, and its results in both graphs."""
 
-    layer: Any
+    layer: OldLayer
     old_inputs: Any
-    old_outputs: list[Any]
-    new_outputs: list[Any]
+    old_outputs: list[tf.Tensor]
+    new_outputs: list[keras.KerasTensor]
 
 
 @dataclasses.dataclass
-class Graph:
-    old: Any
+class ConvertedModel:
+    old: OldModel
     new: keras.Model
     steps: list[Step]
 
@@ -32,14 +33,14 @@ class Graph:
 class Conversion:
     """What has been converted so far, so that shared layers stay shared."""
 
-    def __init__(self, objects: dict[str, Any]) -> None:
+    def __init__(self, objects: Objects) -> None:
         self.objects = objects
-        self.graphs: dict[Any, Graph] = {}
-        self._made: dict[Any, Callable[..., Any]] = {}
+        self.graphs: dict[OldLayer, ConvertedModel] = {}
+        self._made: dict[OldLayer, Callable] = {}
         self._passes_masks = False
-        self._twins: list[tuple[Any, keras.Layer]] = []
+        self._twins: list[tuple[OldLayer, keras.Layer]] = []
 
-    def run(self, old: Any) -> Graph:
+    def run(self, old: OldModel) -> ConvertedModel:
         self.layer(old, None if _internals.keras2_nodes(old) else custom.input_specs(old))
         for source, target in self._twins:
             try:
@@ -60,7 +61,7 @@ class Conversion:
             )
         return self.graphs[old]
 
-    def layer(self, old: Any, specs: Any = None) -> Any:
+    def layer(self, old: OldLayer, specs: Any = None) -> Callable:
         """The Keras 3 counterpart of a layer or model: a layer, or a function of the same arguments."""
         if old not in self._made:
             if hasattr(old, "keras3_layer"):
@@ -76,7 +77,7 @@ class Conversion:
             self._made[old] = new
         return self._made[old]
 
-    def with_weights(self, old: Any, new: keras.Layer) -> keras.Layer:
+    def with_weights(self, old: OldLayer, new: keras.Layer) -> keras.Layer:
         """Returns `new`, which gets the weights of `old` once the graph has built it."""
         self._twins.append((old, new))
         return new
@@ -87,9 +88,9 @@ class Conversion:
             new.supports_masking = True
             self._passes_masks |= getattr(new, "return_sequences", True)
 
-    def _graph(self, old: Any) -> Graph:
-        tensors: dict[int, Any] = {}
-        named: set[Any] = set()
+    def _graph(self, old: OldModel) -> ConvertedModel:
+        tensors: dict[int, keras.KerasTensor] = {}
+        named: set[keras.Operation] = set()
         steps = []
 
         def translate(value: Any) -> Any:
@@ -123,7 +124,7 @@ class Conversion:
             new = keras.Model(*_translated((old.input, old.output), tensors), name=layers.name_of(old))
         except ValueError as error:
             raise _cannot_convert(old, error) from error
-        return Graph(old, new, steps)
+        return ConvertedModel(old, new, steps)
 
     def _call(self, node: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         old = node.layer
@@ -143,7 +144,7 @@ class Conversion:
         return outputs
 
 
-def _translated(structure: Any, tensors: dict[int, Any]) -> Any:
+def _translated(structure: Any, tensors: dict[int, keras.KerasTensor]) -> Any:
     """The same nesting of new tensors, in plain containers and with dictionaries in their own order."""
     if isinstance(structure, dict):
         return {key: _translated(value, tensors) for key, value in structure.items()}
@@ -153,7 +154,7 @@ def _translated(structure: Any, tensors: dict[int, Any]) -> Any:
     return tensors[id(structure)]
 
 
-def _name_operations(outputs: list[Any], inputs: list[Any], name: str, named: set[Any]) -> None:
+def _name_operations(outputs: list[keras.KerasTensor], inputs: list, name: str, named: set[keras.Operation]) -> None:
     """Names new `keras.ops` nodes after their Keras 2 layer. Left alone, one called "add" could clash with a layer."""
     pending = list(outputs)
     while pending:
@@ -168,7 +169,7 @@ def _name_operations(outputs: list[Any], inputs: list[Any], name: str, named: se
         pending.extend(sources)
 
 
-def _cannot_convert(old: Any, error: Exception) -> TfquantError:
+def _cannot_convert(old: OldLayer, error: Exception) -> TfquantError:
     return TfquantError(
         f"Cannot convert {old.name!r} ({type(old).__name__}) to Keras 3: {summary(error)}. "
         "Replace it in the Keras 2 model, or rebuild the model in Keras 3 and copy the weights."

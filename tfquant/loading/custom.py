@@ -7,15 +7,16 @@ import keras
 import tensorflow as tf
 
 from tfquant.errors import TfquantError, summary, warn
+from tfquant.loading.types import OldLayer, OldModel
 
 
 def stand_in(keras3_class: type[keras.Layer]) -> type:
     """A `tf_keras` layer class that computes with a Keras 3 layer, and lets `tf_keras` load that layer's weights."""
     import tf_keras
 
-    def expose(layer: keras.Layer, holder: Any) -> Any:
+    def expose(layer: keras.Layer, holder: OldLayer) -> OldLayer:
         # An .h5 file finds weights by their order, the other formats by attribute names.
-        def counterpart(value: Any) -> Any:
+        def counterpart(value: keras.Variable | keras.Layer) -> object:
             return value.value if isinstance(value, keras.Variable) else expose(value, tf_keras.layers.Layer())
 
         for name, value in vars(layer).items():
@@ -49,7 +50,7 @@ def stand_in(keras3_class: type[keras.Layer]) -> type:
                 self.exposed = expose(layer, self) is self
             return super().__call__(*args, **kwargs)
 
-        def call(self, inputs: Any, *args: Any, mask: Any = None, training: Any = None, **kwargs: Any) -> Any:
+        def call(self, inputs: Any, *args: Any, mask: Any = None, training: bool = False, **kwargs: Any) -> Any:
             layer = self.keras3_layer()
             if mask is not None and "mask" in inspect.signature(layer.call).parameters:
                 kwargs["mask"] = mask
@@ -64,7 +65,7 @@ def _keras3_tensor(value: Any) -> Any:
     return keras.KerasTensor(tuple(value.shape), value.dtype.name) if is_tensor else value
 
 
-def trace(old: Any, specs: Any) -> Any:
+def trace(old: OldLayer, specs: Any) -> OldModel:
     """The `tf_keras` Functional model of what a custom layer or subclassed model does to inputs like `specs`."""
     import tf_keras
 
@@ -92,7 +93,7 @@ def trace(old: Any, specs: Any) -> Any:
     return traced
 
 
-def input_specs(model: Any) -> Any:
+def input_specs(model: OldModel) -> Any:
     """What a model without a graph was first called on or built for."""
     if signature := model.save_spec():
         return signature[0][0]

@@ -4,7 +4,6 @@ import copy
 import functools
 import inspect
 import json
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -16,13 +15,14 @@ from tfquant.loading.custom import stand_in
 from tfquant.loading.model_file import ModelFile, dictionaries, staged
 from tfquant.loading.registered import tensor_function
 from tfquant.loading.tfmot_layers import TFMOT_CONVERTERS, tfmot_objects
+from tfquant.loading.types import Config, Objects, OldModel
 
 _UNEXPORTED = {"Functional", "Policy", "TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer"}
 # Keras 2 saves these by name when they serve as activations, and then may not find them.
 _TF_ACTIVATIONS = {name: getattr(tf.nn, name) for name in ("relu6", "leaky_relu", "log_softmax", "silu", "crelu")}
 
 
-def open_keras2(file: ModelFile, objects: dict[str, Any], safe_mode: bool) -> Any:
+def open_keras2(file: ModelFile, objects: Objects, safe_mode: bool) -> OldModel:
     """The file's `tf_keras` model, uncompiled."""
     import tf_keras
 
@@ -53,7 +53,7 @@ def open_keras2(file: ModelFile, objects: dict[str, Any], safe_mode: bool) -> An
     raise failure
 
 
-def _rebuild_saved_model(file: ModelFile, config: dict[str, Any], objects: dict[str, Any]) -> Any:
+def _rebuild_saved_model(file: ModelFile, config: Config, objects: Objects) -> OldModel:
     """Builds the layers from their configs and reads their weights. The saved graph is neither loaded nor run."""
     specs = json.dumps(config.pop("inputs"))
     model, specs = _internals.keras2_from_metadata(json.dumps(config), specs, objects)
@@ -64,7 +64,7 @@ def _rebuild_saved_model(file: ModelFile, config: dict[str, Any], objects: dict[
     return model
 
 
-def _refuse_side_effects(config: dict[str, Any], safe_mode: bool) -> None:
+def _refuse_side_effects(config: Config, safe_mode: bool) -> None:
     """Building a model already calls its TensorFlow functions and reads its vocabulary files."""
     for entry, _ in dictionaries(config):
         kind = entry.get("class_name")
@@ -94,7 +94,7 @@ def _builtins() -> tuple[set[str], set[str]]:
     return classes | _UNEXPORTED | {"Model", "Sequential"}, activations - {"get", "serialize", "deserialize"}
 
 
-def _is_builtin(name: str, entry: dict[str, Any]) -> bool:
+def _is_builtin(name: str, entry: Config) -> bool:
     classes, activations = _builtins()
     package = str(entry.get("module") or "keras").partition(".")[0]
     if entry["class_name"] == "function":
@@ -103,7 +103,7 @@ def _is_builtin(name: str, entry: dict[str, Any]) -> bool:
     return name == entry["class_name"] and name in classes and package in ("keras", "tf_keras")
 
 
-def _unknown_activations(config: dict[str, Any], objects: dict[str, Any]) -> list[str]:
+def _unknown_activations(config: Config, objects: Objects) -> list[str]:
     classes, activations = _builtins()
     names = (
         entry["config"].get(key)
@@ -114,5 +114,5 @@ def _unknown_activations(config: dict[str, Any], objects: dict[str, Any]) -> lis
     return sorted({name for name in names if isinstance(name, str)} - activations - classes - set(objects))
 
 
-def _is_keras3_layer(value: Any) -> bool:
+def _is_keras3_layer(value: object) -> bool:
     return inspect.isclass(value) and issubclass(value, keras.Layer)

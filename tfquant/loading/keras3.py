@@ -5,7 +5,6 @@ import copy
 import logging
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import h5py
 import keras
@@ -13,9 +12,10 @@ import keras
 from tfquant import _internals
 from tfquant.loading import screening
 from tfquant.loading.model_file import ModelFile, dictionaries, staged
+from tfquant.loading.types import Config, Objects
 
 
-def open_keras3(file: ModelFile, objects: dict[str, Any], safe_mode: bool) -> keras.Model:
+def open_keras3(file: ModelFile, objects: Objects, safe_mode: bool) -> keras.Model:
     config = copy.deepcopy(file.config)
     screening.supply_functions(file, config, objects, safe_mode)
     if file.container == "h5":
@@ -24,7 +24,7 @@ def open_keras3(file: ModelFile, objects: dict[str, Any], safe_mode: bool) -> ke
     screening.drop_compile_state(bare)
     unknown = screening.unknown_objects(bare, objects, _is_builtin)
 
-    def attempt(config: dict[str, Any], compile: bool) -> keras.Model:
+    def attempt(config: Config, compile: bool) -> keras.Model:
         with staged(file, config) as path, _quiet(), keras.saving.custom_object_scope(objects):
             model = keras.saving.load_model(path, objects, compile=compile, safe_mode=safe_mode)
         if file.container == "h5" and model.compiled:
@@ -40,7 +40,7 @@ def open_keras3(file: ModelFile, objects: dict[str, Any], safe_mode: bool) -> ke
     raise failure
 
 
-def _mend_h5_config(config: dict[str, Any], objects: dict[str, Any]) -> None:
+def _mend_h5_config(config: Config, objects: Objects) -> None:
     """Sends what Keras's `.h5` reader gets wrong to its `.keras` reader, which takes entries that name a module.
 
     The former knows no `keras.ops` nodes or `...` in an index, drops an `axis` that lists several axes, and takes
@@ -74,7 +74,7 @@ def _restore_optimizer(model: keras.Model, file: ModelFile) -> None:
             variable.assign(value)
 
 
-def _is_builtin(name: str, entry: dict[str, Any]) -> bool:
+def _is_builtin(name: str, entry: Config) -> bool:
     homes = (keras, keras.layers, keras.activations, keras.initializers, keras.regularizers, keras.constraints)
     in_keras = str(entry.get("module")).startswith("keras")
     return in_keras or name in ("Functional", "DTypePolicy") or any(hasattr(home, name) for home in homes)

@@ -9,12 +9,13 @@ import numpy as np
 
 from tfquant.errors import TfquantError, warn
 from tfquant.loading.registered import hard_sigmoid_v2
+from tfquant.loading.types import Config, OldLayer
 
 if TYPE_CHECKING:
     from tfquant.loading.convert import Conversion
 
 # Returns a Keras 3 layer, or a function that takes the old layer's call arguments and applies layers to them.
-Converter = Callable[[Any, "Conversion"], Callable[..., Any]]
+Converter = Callable[[OldLayer, "Conversion"], Callable]
 
 # Options that Keras 3 lacks on some layers, and that do not change what those layers compute or learn.
 _IDLE_OPTIONS = {
@@ -24,7 +25,7 @@ _IDLE_OPTIONS = {
 }
 
 
-def converter_of(old: Any) -> Converter | None:
+def converter_of(old: OldLayer) -> Converter | None:
     """How to convert a layer. None for models and custom layers, which are converted through their graph."""
     kind, module = type(old).__name__, type(old).__module__
     if module.startswith("tensorflow_model_optimization"):
@@ -36,16 +37,16 @@ def converter_of(old: Any) -> Converter | None:
     return CONVERTERS.get(kind, rebuild)
 
 
-def name_of(old: Any) -> str:
+def name_of(old: OldLayer) -> str:
     return old.name.replace("/", "_")
 
 
-def rebuild(old: Any, conversion: "Conversion", **changes: Any) -> keras.Layer:
+def rebuild(old: OldLayer, conversion: "Conversion", **changes: Any) -> keras.Layer:
     """The Keras 3 layer of the same class, options and weights."""
     return conversion.with_weights(old, _construct(old, conversion, **changes))
 
 
-def copy_weights(old: Any, new: keras.Layer) -> None:
+def copy_weights(old: OldLayer, new: keras.Layer) -> None:
     if new.weights:
         new.set_weights(old.get_weights())
     if isinstance(new, keras.layers.Normalization):
@@ -54,14 +55,14 @@ def copy_weights(old: Any, new: keras.Layer) -> None:
         new.trainable = False
 
 
-def _construct(old: Any, conversion: "Conversion", **changes: Any) -> keras.Layer:
+def _construct(old: OldLayer, conversion: "Conversion", **changes: Any) -> keras.Layer:
     cls = getattr(keras.layers, type(old).__name__, None)
     if cls is None:
         raise ValueError("Keras 3 has no such layer")
     accepted = {*inspect.signature(cls.__init__).parameters, "name", "dtype"}
     if issubclass(cls, keras.layers.RNN):
         accepted |= {*inspect.signature(keras.layers.RNN.__init__).parameters}
-    options = {}
+    options: Config = {}
     for key, value in {**old.get_config(), **_common(old), **changes}.items():
         if key not in accepted:
             if value and key not in _IDLE_OPTIONS and key != "activity_regularizer":
@@ -80,12 +81,12 @@ def _construct(old: Any, conversion: "Conversion", **changes: Any) -> keras.Laye
     return new
 
 
-def _common(old: Any) -> dict[str, Any]:
+def _common(old: OldLayer) -> dict[str, Any]:
     policy = old.dtype_policy.name
     return {"name": name_of(old), "dtype": None if policy == "_infer" else policy}
 
 
-def _helper(old: Any, key: str, saved: Any, conversion: "Conversion") -> Any:
+def _helper(old: OldLayer, key: str, saved: Config | str, conversion: "Conversion") -> object:
     """The Keras 3 initializer, regularizer or constraint for a saved one."""
     family = getattr(keras, f"{key.rpartition('_')[2]}s")
     name = saved["class_name"] if isinstance(saved, dict) else str(saved)
@@ -100,7 +101,7 @@ def _helper(old: Any, key: str, saved: Any, conversion: "Conversion") -> Any:
     return None
 
 
-def _activation(function: Any, conversion: "Conversion") -> Any:
+def _activation(function: Callable, conversion: "Conversion") -> Callable:
     if hasattr(function, "get_config"):
         return conversion.layer(function)
     if not getattr(function, "__module__", "").startswith(("tf_keras.", "tensorflow.")):
@@ -110,34 +111,34 @@ def _activation(function: Any, conversion: "Conversion") -> Any:
     return hard_sigmoid_v2 if name == "hard_sigmoid" else getattr(keras.activations, name, function)
 
 
-def _batch_normalization(old: Any, conversion: "Conversion") -> keras.Layer:
+def _batch_normalization(old: OldLayer, conversion: "Conversion") -> keras.Layer:
     axes = np.ravel(old.axis).tolist()
     if len(axes) > 1:
         raise ValueError("Keras 3 normalizes batches along one axis only")
     return rebuild(old, conversion, axis=axes[0])
 
 
-def _relu(old: Any, conversion: "Conversion") -> keras.Layer:
+def _relu(old: OldLayer, conversion: "Conversion") -> keras.Layer:
     limit = None if old.max_value is None else float(old.max_value)
     return rebuild(
         old, conversion, max_value=limit, negative_slope=float(old.negative_slope), threshold=float(old.threshold)
     )
 
 
-def _lambda(old: Any, conversion: "Conversion") -> keras.Layer:
+def _lambda(old: OldLayer, conversion: "Conversion") -> keras.Layer:
     return keras.layers.Lambda(old.function, mask=old.mask, arguments=dict(old.arguments), **_common(old))
 
 
-def _lookup(old: Any, conversion: "Conversion") -> keras.Layer:
+def _lookup(old: OldLayer, conversion: "Conversion") -> keras.Layer:
     return _construct(old, conversion, vocabulary=old.get_vocabulary(include_special_tokens=False))
 
 
-def _unconnected_rnn(old: Any, conversion: "Conversion") -> keras.Layer:
+def _unconnected_rnn(old: OldLayer, conversion: "Conversion") -> keras.Layer:
     cell = {"cell": conversion.layer(old.cell)} if type(old).__name__ == "RNN" else {}
     return _construct(old, conversion, **cell)
 
 
-def _recurrent(old: Any, conversion: "Conversion") -> Callable[..., Any]:
+def _recurrent(old: OldLayer, conversion: "Conversion") -> Callable:
     if type(old).__name__ == "Bidirectional":
         rnn = old.forward_layer
         forward, backward = (_unconnected_rnn(half, conversion) for half in (rnn, old.backward_layer))
@@ -169,10 +170,10 @@ def _recurrent(old: Any, conversion: "Conversion") -> Callable[..., Any]:
     return apply
 
 
-def _time_distributed(old: Any, conversion: "Conversion") -> Callable[..., Any]:
+def _time_distributed(old: OldLayer, conversion: "Conversion") -> Callable:
     made: list[keras.Layer] = []
 
-    def apply(inputs: Any, **kwargs: Any) -> Any:
+    def apply(inputs: keras.KerasTensor, **kwargs: Any) -> keras.KerasTensor:
         if not made:  # a custom layer inside can be traced only now that its input is known
             step = keras.KerasTensor((None, *inputs.shape[2:]), inputs.dtype)
             inner = conversion.layer(old.layer, step)

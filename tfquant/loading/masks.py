@@ -6,6 +6,7 @@ and merges combine them differently. An explicit mask is part of the graph, so i
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -15,7 +16,7 @@ from tfquant import _internals
 _MERGES = {"Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum"}
 
 
-def mask_arguments(new: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+def mask_arguments(new: Callable, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The masks that Keras 2 would hand to this call."""
     if isinstance(new, keras.layers.MultiHeadAttention):
         tensors = {**dict(zip(("query", "value", "key"), args, strict=False)), **kwargs}
@@ -27,7 +28,7 @@ def mask_arguments(new: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[st
     return {key: mask for key, mask in masks.items() if any(item is not None for item in keras.tree.flatten(mask))}
 
 
-def attach_masks(new: Any, args: list[Any], kwargs: dict[str, Any], outputs: Any) -> None:
+def attach_masks(new: Callable, args: list[Any], kwargs: dict[str, Any], outputs: Any) -> None:
     """Gives the outputs of a call the symbolic masks that they have in Keras 2."""
     if isinstance(new, keras.Model):  # has no symbolic masks, but its layers do when called one by one
         for output, twin in zip(*map(keras.tree.flatten, (outputs, new.call(*args, **kwargs))), strict=True):

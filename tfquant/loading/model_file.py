@@ -9,7 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import h5py
 from google.protobuf.message import DecodeError
@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError
 from tfquant import _internals
 from tfquant.errors import TfquantError, summary
 from tfquant.files import PathLike
+from tfquant.loading.types import Config
 
 MAX_NESTING = 32
 MAX_CONFIG_BYTES = 64 * 2**20
@@ -38,7 +39,7 @@ class ModelFile:
     path: Path
     container: Literal["h5", "keras", "saved_model"]
     keras2: bool
-    config: dict[str, Any]
+    config: Config
 
 
 def read_model_file(path: PathLike) -> ModelFile:
@@ -60,9 +61,9 @@ def read_model_file(path: PathLike) -> ModelFile:
     return file
 
 
-def dictionaries(config: Any) -> Iterator[tuple[dict[str, Any], int]]:
+def dictionaries(config: Config) -> Iterator[tuple[Config, int]]:
     """Every dictionary in a config, with the number of models and wrappers around it. They may be edited meanwhile."""
-    pending = [(config, 0)]
+    pending: list[tuple[Config | list, int]] = [(config, 0)]
     while pending:
         value, depth = pending.pop()
         if isinstance(value, dict):
@@ -73,7 +74,7 @@ def dictionaries(config: Any) -> Iterator[tuple[dict[str, Any], int]]:
 
 
 @contextlib.contextmanager
-def staged(file: ModelFile, config: dict[str, Any]) -> Iterator[str]:
+def staged(file: ModelFile, config: Config) -> Iterator[str]:
     """The file as Keras needs it, with this config and a suffix that tells its format: a copy, unless it is so now."""
     if config == file.config and file.path.suffix == f".{file.container}":
         yield str(file.path.absolute())  # Keras would take a relative "hf://..." for an address
@@ -148,7 +149,7 @@ def _read_archive(path: Path) -> ModelFile:
         if not {"config.json", "metadata.json"} <= set(archive.namelist()):
             raise TfquantError(f"{path} is a zip archive without a Keras model. {_WHAT_OPENS}")
 
-        def parse(name: str) -> Any:
+        def parse(name: str) -> Config:
             size = archive.getinfo(name).file_size
             _check_size(path, size)
             with archive.open(name) as member:

@@ -3,14 +3,12 @@
 import base64
 import re
 from collections.abc import Callable
-from typing import Any
 
 import keras
 
 from tfquant.errors import TfquantError, summary
 from tfquant.loading.model_file import ModelFile, dictionaries
-
-Config = dict[str, Any]
+from tfquant.loading.types import Config, Objects
 
 # How Keras writes plain values that JSON lacks.
 _VALUES = {"TensorShape", "TypeSpec"} | {
@@ -19,7 +17,7 @@ _VALUES = {"TensorShape", "TypeSpec"} | {
 _OPT_IN = "If you trust the file, pass safe_mode=False to tfquant.load."
 
 
-def supply_functions(file: ModelFile, config: Config, objects: dict[str, Any], safe_mode: bool) -> None:
+def supply_functions(file: ModelFile, config: Config, objects: Objects, safe_mode: bool) -> None:
     """Points each Lambda at the function given for it, in place. In safe mode, refuses the code that remains."""
     lacking, given = [], {}
     for layer, _ in dictionaries(config):
@@ -70,7 +68,7 @@ def _holds_code(layer: Config, role: str) -> bool:
     return value.get("class_name") == "__lambda__"
 
 
-def _is_named(saved: Any, name: str) -> bool:
+def _is_named(saved: object, name: str) -> bool:
     """Whether a saved function is called `name`."""
     if isinstance(saved, dict):
         saved = saved.get("items", saved.get("config"))
@@ -84,7 +82,7 @@ def _is_named(saved: Any, name: str) -> bool:
     return re.search(pattern, base64.b64decode(saved[0]), re.DOTALL) is not None
 
 
-def unknown_objects(config: Config, objects: dict[str, Any], is_builtin: Callable[[str, Config], bool]) -> list[str]:
+def unknown_objects(config: Config, objects: Objects, is_builtin: Callable[[str, Config], bool]) -> list[str]:
     """The classes and functions that a config names and nobody has given.
 
     Gives an object that was saved as "package>Name" its second name in `objects`, if it is there as "Name".

@@ -15,7 +15,7 @@ from tfquant.loading.convert import Conversion
 from tfquant.loading.layers import name_of
 from tfquant.loading.tfmot_check import check_against_tfmot
 from tfquant.loading.tfmot_layers import Mark
-from tfquant.loading.tfmot_ranges import Range
+from tfquant.loading.tfmot_ranges import FakeQuant
 from tfquant.recipe import Recipe, Rule, Site
 from tfquant.registry import activation_of, weights_of
 
@@ -77,7 +77,7 @@ def _rule(node: Node, **roles: Any) -> Rule:
     return Rule(name=glob.escape(node.name), optional=True, **roles)
 
 
-def _weight_ranges(marked: keras.Model, graph: Graph) -> dict[Node, Range]:
+def _weight_ranges(marked: keras.Model, graph: Graph) -> dict[Node, FakeQuant]:
     """The range of each kernel. tfmot's own configs round one weight in a layer."""
     kernels = {}
     left = {layer.tfmot_ranges for layer in _internals.all_layers(marked) if hasattr(layer, "tfmot_ranges")}
@@ -95,7 +95,7 @@ def _weight_ranges(marked: keras.Model, graph: Graph) -> dict[Node, Range]:
     return kernels
 
 
-def _weight_settings(node: Node, range: Range) -> dict[str, Any]:
+def _weight_settings(node: Node, range: FakeQuant) -> dict[str, Any]:
     """tfmot rounds `w` before the batch norm scales it, so each channel of the folded `w * s` has its own scale."""
     per_channel = node.norm is not None or range.low.size > 1
     settings = range.settings(granularity="channel" if per_channel else "tensor", update="tracked")
@@ -104,7 +104,7 @@ def _weight_settings(node: Node, range: Range) -> dict[str, Any]:
     return settings
 
 
-def _set_weight_grid(wrapper: QuantizeWrapper, range: Range) -> None:
+def _set_weight_grid(wrapper: QuantizeWrapper, range: FakeQuant) -> None:
     (quantizer,) = wrapper.weight_quantizers
     factor = wrapper.fold_factor().numpy() if wrapper.norm else np.float32(1)
     scale = range.scale * np.where(factor == 0, 1, np.abs(factor))
@@ -134,9 +134,9 @@ def _mark_joined_tensors(graph: Graph) -> None:
     """tfmot rounds a concatenation and not its inputs. Rounding them to its grid first changes no value."""
     readers, producers = graph.consumers(), {y: node for node in graph.nodes for y in node.outputs}
     rounded = _on_grids(graph)
-    wanted: dict[Tensor, Range] = {}
+    wanted: dict[Tensor, FakeQuant] = {}
 
-    def follow(node: Node, range: Range) -> None:
+    def follow(node: Node, range: FakeQuant) -> None:
         for x in filter(is_float, node.inputs):
             if x in rounded or len(readers[x]) > 1 or x not in producers:
                 continue
@@ -190,7 +190,7 @@ def _bounded_outputs(graph: Graph) -> list[Node]:
     ]
 
 
-def _unranged_kernels(graph: Graph, kernels: dict[Node, Range]) -> list[Node]:
+def _unranged_kernels(graph: Graph, kernels: dict[Node, FakeQuant]) -> list[Node]:
     """Layers between two roundings whose weights tfmot left out, as it does for every one before a ReLU layer."""
     rounded, followers = _on_grids(graph), graph.followers()
     return [
@@ -208,7 +208,7 @@ def _is_marked(node: Node, followers: dict[Node, Node]) -> bool:
     return follower is not None and isinstance(follower.layer, Mark)
 
 
-def _note_differences(graph: Graph, kernels: dict[Node, Range], unranged: list[Node], bounded: list[Node]) -> None:
+def _note_differences(graph: Graph, kernels: dict[Node, FakeQuant], unranged: list[Node], bounded: list[Node]) -> None:
     followers = graph.followers()
     computing = [node for node in graph.nodes if node.config.output not in ("same", "shared", "float")]
     weighted = [node for node in graph.nodes if weights_of(node.layer)]

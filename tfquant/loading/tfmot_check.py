@@ -6,7 +6,6 @@ difference. So each stretch starts from tfmot's own tensors, and must then arriv
 
 from collections import defaultdict
 from collections.abc import Mapping, Set
-from typing import Any
 
 import keras
 import numpy as np
@@ -19,6 +18,7 @@ from tfquant.graph.trace import trace
 from tfquant.layers import Grid, Quantizer, intercept
 from tfquant.loading.check import TOLERANCE
 from tfquant.loading.tfmot_layers import Mark
+from tfquant.loading.types import OldModel
 
 _SAMPLES = 5
 _HALF_A_STEP = 0.55
@@ -26,7 +26,7 @@ _ALLOWED_SHARE = 0.01
 
 
 def check_against_tfmot(
-    old: Any, quantized: keras.Model, marks: Mapping[Quantizer, Mark], kept: Set[Quantizer]
+    old: OldModel, quantized: keras.Model, marks: Mapping[Quantizer, Mark], kept: Set[Quantizer]
 ) -> None:
     """`kept` has the quantizers of the weights that tfmot rounds too."""
     graph = trace(quantized)
@@ -61,7 +61,7 @@ def check_against_tfmot(
         _require(_share_apart(wanted, got, TOLERANCE * np.abs(wanted).max() + 1e-7), name)
 
 
-def _run(model: Any, inputs: list[tf.Tensor], seen: dict[int, list[np.ndarray]]) -> list[tf.Tensor]:
+def _run(model: OldModel, inputs: list[tf.Tensor], seen: dict[int, list[np.ndarray]]) -> list[tf.Tensor]:
     """Runs a `tf_keras` model layer by layer, and keeps each layer's first result under the layer's id."""
     nodes = _internals.keras2_nodes(model)
     if not nodes:

@@ -11,7 +11,8 @@ import tensorflow as tf
 from tfquant import _internals
 from tfquant.errors import TfquantError, warn
 from tfquant.loading.layers import CONVERTERS, name_of
-from tfquant.loading.tfmot_ranges import Range, range_of
+from tfquant.loading.tfmot_ranges import FakeQuant, range_of
+from tfquant.loading.types import Config, Objects, OldLayer
 from tfquant.registry import QuantizeConfig, register
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class Mark(keras.layers.Identity):
     `of` is the id of the tfmot layer whose output this is, if it is one. A `derived` mark is not tfmot's.
     """
 
-    def __init__(self, range: Range, of: int | None = None, *, derived: bool = False, **kwargs: Any) -> None:
+    def __init__(self, range: FakeQuant, of: int | None = None, *, derived: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.range, self.of, self.derived = range, of, derived
 
@@ -38,10 +39,10 @@ class WeightRanges:
     """Set on a converted layer as `tfmot_ranges`. By the weights' names in Keras 2."""
 
     layer: str
-    ranges: dict[str, Range]
+    ranges: dict[str, FakeQuant]
 
 
-def tfmot_objects() -> dict[str, Any]:
+def tfmot_objects() -> Objects:
     """The classes that tfmot's files name. Importing tfmot would switch `tf.keras` to Keras 2 for good."""
     before = os.environ.get("TF_USE_LEGACY_KERAS")
     getattr(tf.keras, "version", None)  # settles which Keras it is
@@ -55,17 +56,17 @@ def tfmot_objects() -> dict[str, Any]:
     return {**classes, "QuantizeWrapperV2": _internals.loadable_tfmot_wrapper(classes["QuantizeWrapperV2"])}
 
 
-def _quantize_layer(old: Any, conversion: "Conversion") -> Callable[..., Any]:
+def _quantize_layer(old: OldLayer, conversion: "Conversion") -> Callable:
     range = range_of(old.quantizer, getattr(old, "quantizer_vars", None), old.name)
     return Mark(range, id(old), name=name_of(old)) if range else lambda inputs, **_: inputs
 
 
-def _annotation(old: Any, conversion: "Conversion") -> Callable[..., Any]:
+def _annotation(old: OldLayer, conversion: "Conversion") -> Callable:
     warn(f"Layer {old.layer.name!r} was annotated for tfmot but never quantized, so it opens as a float layer.")
     return lambda inputs, **kwargs: conversion.layer(old.layer, inputs)(inputs, **kwargs)
 
 
-def _wrapper(old: Any, conversion: "Conversion") -> Callable[..., Any]:
+def _wrapper(old: OldLayer, conversion: "Conversion") -> Callable:
     inner, name = old.layer, name_of(old.layer)
     weights, activations, output = _internals.tfmot_quantizers(old)
     if len(activations) > 1:
@@ -76,14 +77,15 @@ def _wrapper(old: Any, conversion: "Conversion") -> Callable[..., Any]:
     kind = getattr(function, "__name__", "linear")  # tfmot's NoOpActivation has no name
     before, after = (range_of(quantizer, variables, inner.name) for variables in sides)
     ends = list(filter(None, [after, output and range_of(output[0], output[1], inner.name)]))
-    steps: list[Any] = []
+    steps: list = []
 
     def build(inputs: Any) -> None:
         twin = inner
         if weights or activations:
             changes = {"activation": "linear" if before else kind} if activations else {}
             twin = _float_twin(old, inputs, changes, [variable for variable, *_ in weights], ranges)
-        steps.append(layer := conversion.layer(twin, inputs))
+        layer: keras.Layer = conversion.layer(twin, inputs)
+        steps.append(layer)
         if ranges:
             layer.tfmot_ranges = WeightRanges(name, ranges)
         if before:
@@ -105,8 +107,8 @@ def _wrapper(old: Any, conversion: "Conversion") -> Callable[..., Any]:
 
 
 def _float_twin(
-    wrapper: Any, inputs: Any, changes: dict[str, Any], rounded: list[Any], ranges: dict[str, Range]
-) -> Any:
+    wrapper: OldLayer, inputs: Any, changes: Config, rounded: list[tf.Variable], ranges: dict[str, FakeQuant]
+) -> OldLayer:
     """The wrapped layer as it was: tfmot replaces its weights and its activation with rounded ones."""
     import tf_keras
 
@@ -125,7 +127,7 @@ def _float_twin(
     return twin
 
 
-def _short_name(variable: Any) -> str:
+def _short_name(variable: tf.Variable) -> str:
     return variable.name.rpartition("/")[2].partition(":")[0]
 
 

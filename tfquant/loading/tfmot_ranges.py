@@ -14,7 +14,7 @@ _SMALLEST_SCALE = 2.0**-40
 
 
 @dataclass(frozen=True, eq=False)
-class Range:
+class FakeQuant:
     """The arguments of a FakeQuant op. `low` and `high` hold one value, or one for each index of the last axis."""
 
     low: np.ndarray
@@ -63,11 +63,11 @@ class Range:
         return np.where(np.abs(np.abs(steps) - 0.5) < 1e-3, rounded + 0.998 * steps * self.scale, x)
 
 
-def fixed_range(low: float, high: float, bits: int, narrow: bool) -> Range:
-    return Range(np.array([low], np.float32), np.array([high], np.float32), bits, narrow, fixed=True)
+def fixed_range(low: float, high: float, bits: int, narrow: bool) -> FakeQuant:
+    return FakeQuant(np.array([low], np.float32), np.array([high], np.float32), bits, narrow, fixed=True)
 
 
-def range_of(quantizer: Any, variables: Any, layer: str) -> Range | None:
+def range_of(quantizer: Any, variables: Any, layer: str) -> FakeQuant | None:
     """What one of tfmot's quantizers has found. None if it does not round."""
     owner = next(cls for cls in type(quantizer).__mro__ if "__call__" in vars(cls)) if quantizer else None
     if variables is False or owner is None or owner.__name__ == "NoQuantizer":
@@ -83,4 +83,4 @@ def range_of(quantizer: Any, variables: Any, layer: str) -> Range | None:
     low, high = (np.ravel(variables[name].numpy()) for name in ("min_var", "max_var"))
     if not (np.isfinite([low, high]).all() and (low <= high).all()):
         raise TfquantError(f"Layer {layer!r} has a range that is reversed or not finite. Train the tfmot model again.")
-    return Range(low, high, quantizer.num_bits, quantizer.narrow_range, quantizer.symmetric)
+    return FakeQuant(low, high, quantizer.num_bits, quantizer.narrow_range, quantizer.symmetric)

@@ -1,7 +1,6 @@
 """The changes to a model that Vitis options ask for and a recipe does not express."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +11,20 @@ from tfquant.compat.vitis.options import Options
 from tfquant.errors import TfquantError, check_choice
 from tfquant.exporting import export
 from tfquant.files import replacing
-from tfquant.graph import Copier, quantizers_in, trace
+from tfquant.graph import Copier, Tensor, quantizers_in, trace
 from tfquant.graph.sites import downstream
 from tfquant.layers import QuantizeWrapper
-from tfquant.loading import as_model, convert_and_check, load
 from tfquant.registry import activation_of
 
-
-def open_model(model: Any, custom_objects: Mapping[str, Any] | None) -> keras.Model:
-    if isinstance(model, str | os.PathLike):
-        return load(model, dict(custom_objects or {}))
-    if custom_objects and any(cls.__module__.startswith("tf_keras.") for cls in type(model).__mro__):
-        return convert_and_check(model, {**keras.saving.get_custom_objects(), **custom_objects})
-    return as_model(model)
+Shapes = Sequence | Mapping[str, Sequence[int | None]]
 
 
-def check_target(target: Any, target_type: Any) -> None:
+def check_target(target: str | None, target_type: str | None) -> None:
     if target not in (None, "ryzen-ai") or target_type not in (None, "name"):
         raise TfquantError(f"The target {target!r} is unknown: only the Ryzen AI NPU is modelled. Leave target out.")
 
 
-def with_input_shape(model: keras.Model, input_shape: Any) -> keras.Model:
+def with_input_shape(model: keras.Model, input_shape: Shapes | None) -> keras.Model:
     """Takes a shape, or a list or dict of them, with or without the batch axis."""
     if input_shape is None:
         return model
@@ -90,7 +82,7 @@ def layers_between(model: keras.Model, example: Any, first: list[str], last: lis
         or any(inputs.get(n) in node.inputs for n in first if n in inputs)
     }
     reached, names = downstream(graph.nodes, starts), []
-    needed: set[Any] = set()
+    needed: set[Tensor] = set()
     for node in reversed(graph.nodes):
         if not last or not node.site.names.isdisjoint(last) or not needed.isdisjoint(node.outputs):
             needed.update(node.inputs)

@@ -1,7 +1,7 @@
 """The strategies and options of `vai_q_tensorflow2`, and the recipe that they stand for."""
 
 import glob
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from tfquant import formats
@@ -100,7 +100,7 @@ def defaults(strategy: str) -> Options:
     return options
 
 
-def checked(strategy: str, *given: Mapping[str, Any] | None) -> Options:
+def checked(strategy: str, *given: Options | None) -> Options:
     """The options under their present names. Raises for any that would not be honoured."""
     known = defaults(strategy)
     options: Options = {}
@@ -210,7 +210,7 @@ def _settings(strategy: str, options: Options, tensor: str, training: bool) -> O
     }
 
 
-def _as_type(dtype: Any) -> Options:
+def _as_type(dtype: str) -> Options:
     """The rule arguments that give a layer's tensors this type."""
     if dtype == "float32":
         return {"skip": True}

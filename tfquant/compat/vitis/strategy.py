@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from tfquant.compat.vitis.options import SELECTION, TENSORS, Options, checked, defaults, recipe_for
 from tfquant.errors import TfquantError
@@ -20,7 +19,7 @@ def write_strategy(path: PathLike, strategy: str, options: Options, verbose: int
         draft.write_text(json.dumps(content | rules, indent=2) + "\n", encoding="utf-8")
 
 
-def read_strategy(source: PathLike | Mapping[str, Any], strategy: str, options: Options) -> Options:
+def read_strategy(source: PathLike | Options, strategy: str, options: Options) -> Options:
     """`options` with the changes from a file or dict."""
     try:
         content = source if isinstance(source, Mapping) else json.loads(read_text(source, "strategy"))
@@ -37,7 +36,7 @@ def read_strategy(source: PathLike | Mapping[str, Any], strategy: str, options: 
     return options
 
 
-def _sections(content: Mapping[str, Any]) -> list[Options]:
+def _sections(content: Mapping) -> list[Options]:
     inner = {
         name: value
         for name, value in content.items()
@@ -47,5 +46,5 @@ def _sections(content: Mapping[str, Any]) -> list[Options]:
     return [own, *(section for value in inner.values() for section in _sections(value))]
 
 
-def _rules(strategy: str, options: Options) -> list[dict[str, Any]]:
+def _rules(strategy: str, options: Options) -> list[Options]:
     return [rule.to_dict() for rule in recipe_for(strategy, options).rules]
