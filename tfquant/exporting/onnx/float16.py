@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
 
 from tfquant.data import Batch
 from tfquant.errors import TfquantError, suggestion, warn
 from tfquant.exporting.job import Artifact
-from tfquant.exporting.onnx.editor import Editor, subgraphs
+from tfquant.exporting.onnx.edits import add, append, array, constant, is_constant
 from tfquant.exporting.onnx.runtime import as_artifact
 from tfquant.graph import Note
 
@@ -27,62 +28,59 @@ _ALIASES = {
 }
 
 
-def as_float16(model: onnx.ModelProto, ops: bool | Sequence[str], sample: Batch, **loading: Any) -> Artifact:
+def as_float16(model: ir.Model, ops: bool | Sequence[str], sample: Batch, **loading: Any) -> Artifact:
     """Converts the model in place and loads it. `loading` is for `as_artifact`."""
-    graph = onnx.shape_inference.infer_shapes(model).graph
-    values = (*graph.input, *graph.value_info, *graph.output)
-    floats = {value.name for value in values if value.type.tensor_type.elem_type == TensorProto.FLOAT}
-    floats |= {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.FLOAT}
-    opset = next(item.version for item in model.opset_import if not item.domain)
-
-    editor = Editor(model)
-    slots = [(node, *_convertible(node, floats, opset)) for node in editor.nodes]
+    graph = ShapeInferencePass(check_type=False, strict_mode=False)(model).model.graph
+    slots = [(node, *_convertible(node, model.opset_imports[""])) for node in graph]
     chosen = _choose(ops, {node.op_type for node, inputs, _ in slots if inputs})
     notes = [
         Note(_layer(node), f"its {node.op_type} stays float32, with all that is inside it")
-        for node in editor.nodes
-        if subgraphs(node)
+        for node in graph
+        if _has_body(node)
     ]
     slots = [slot for slot in slots if slot[1] and slot[0].op_type in chosen]
-    held = {node.input[index]: _layer(node) for node, inputs, _ in slots for index in inputs}
-    held |= {node.output[index]: _layer(node) for node, _, outputs in slots for index in outputs}
-    for name in [name for name in held if name in editor.constants]:
-        notes += _check_constant(editor.value(name), held.pop(name))
+    held = {node.inputs[index]: _layer(node) for node, inputs, _ in slots for index in inputs}
+    held |= {y: _layer(node) for node, _, outputs in slots for y in outputs}
+    for x in list(filter(is_constant, held)):
+        notes += _check_constant(array(x), held.pop(x))
     notes += _check_activations(model, held, sample, loading)
 
-    halves: dict[str, str] = {}
+    halves: dict[ir.Value | None, ir.Value] = {}
     for node, inputs, outputs in slots:
         for index in inputs:
-            if (name := node.input[index]) not in halves:
-                halves[name] = (
-                    editor.constant(editor.value(name).astype(np.float16))
-                    if name in editor.constants
-                    else editor.add("Cast", name, to=TensorProto.FLOAT16)
+            if (x := node.inputs[index]) not in halves:
+                halves[x] = (
+                    constant(graph, array(x).astype(np.float16))
+                    if is_constant(x)
+                    else add(graph, "Cast", x, to=ir.DataType.FLOAT16)
                 )
-            node.input[index] = halves[name]
-        for index in outputs:
-            # `finish` drops this cast if every reader takes the half.
-            half, name = editor.detach(node, index)
-            halves[editor.add("Cast", half, output=name, to=TensorProto.FLOAT)] = half
-    artifact = as_artifact(editor.finish(), **loading)
+            node.replace_input_with(index, halves[x])
+        for y in outputs:
+            halves[append(y, "Cast", to=ir.DataType.FLOAT)] = y  # Dropped in the end if every reader takes the half.
+    artifact = as_artifact(model, **loading)
     artifact.notes += dict.fromkeys(notes)
     return artifact
 
 
-def _convertible(node: onnx.NodeProto, floats: set[str], opset: int) -> tuple[list[int], list[int]]:
+def _has_body(node: ir.Node) -> bool:
+    return any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
+
+
+def _convertible(node: ir.Node, opset: int) -> tuple[list[int], list[ir.Value]]:
     """Which float32 inputs ONNX allows in float16, and which outputs then follow."""
-    if node.op_type == "Cast" or node.domain or subgraphs(node) or not onnx.defs.has(node.op_type):
+    if node.op_type == "Cast" or node.domain or _has_body(node) or not onnx.defs.has(node.op_type):
         return [], []
     schema = onnx.defs.get_schema(node.op_type, opset)
     allowed = {kind.type_param_str for kind in schema.type_constraints if "tensor(float16)" in kind.allowed_type_strs}
 
-    def kinds(names: Sequence[str], formals: Sequence[Any]) -> dict[int, str]:
+    def kind(index: int, formals: Sequence[onnx.defs.OpSchema.FormalParameter]) -> str:
         """The last formal parameter stands for any number."""
-        return {index: formals[min(index, len(formals) - 1)].type_str for index, name in enumerate(names) if name}
+        return formals[min(index, len(formals) - 1)].type_str
 
-    values = node.input[:1] if node.op_type == "Resize" else node.input
-    inputs = {i: kind for i, kind in kinds(values, schema.inputs).items() if kind in allowed and values[i] in floats}
-    return list(inputs), [i for i, kind in kinds(node.output, schema.outputs).items() if kind in inputs.values()]
+    values = enumerate(node.inputs[:1] if node.op_type == "Resize" else node.inputs)
+    inputs = [i for i, x in values if x and x.dtype == ir.DataType.FLOAT and kind(i, schema.inputs) in allowed]
+    kinds = {kind(i, schema.inputs) for i in inputs}
+    return inputs, [y for i, y in enumerate(node.outputs) if y.name and kind(i, schema.outputs) in kinds]
 
 
 def _choose(ops: bool | Sequence[str], present: set[str]) -> set[str]:
@@ -111,17 +109,17 @@ def _check_constant(value: np.ndarray, layer: str) -> list[Note]:
 
 
 def _check_activations(
-    model: onnx.ModelProto, layers: dict[str, str], sample: Batch, loading: dict[str, Any]
+    model: ir.Model, layers: dict[ir.Value | None, str], sample: Batch, loading: dict[str, Any]
 ) -> list[Note]:
     """On a CPU, onnxruntime computes most float16 ops in float32, so running the file would not show an overflow."""
-    probe = onnx.ModelProto()
-    probe.CopyFrom(model)
-    editor = Editor(probe)
-    peaks = [editor.add("ReduceMax", editor.add("Abs", name), keepdims=0) for name in layers]
-    probe.graph.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in peaks)
+    graph, count = model.graph, len(model.graph.outputs)
+    for x in layers:
+        graph.outputs.append(add(graph, "ReduceMax", add(graph, "Abs", x), keepdims=0))
+        graph.outputs[-1].dtype, graph.outputs[-1].shape = ir.DataType.FLOAT, ir.Shape([])
     rows = np.arange(loading["batch_size"] or sample.size) % sample.size
-    results = as_artifact(editor.finish(), **loading).run([x[rows] for x in sample.inputs])
-    for layer, peak in zip(layers.values(), results[len(model.graph.output) :], strict=True):
+    peaks = as_artifact(model, **loading).run([x[rows] for x in sample.inputs])[count:]
+    graph.outputs[:] = graph.outputs[:count]
+    for layer, peak in zip(layers.values(), peaks, strict=True):
         if peak > _LARGEST:
             note = Note(layer, f"its values reach {peak:.3g}, which overflows where float16 is really computed")
             warn(str(note))
@@ -129,5 +127,5 @@ def _check_activations(
     return []
 
 
-def _layer(node: onnx.NodeProto) -> str:
-    return node.name.rpartition("/")[0]
+def _layer(node: ir.Node) -> str:
+    return (node.name or "").rpartition("/")[0]

@@ -4,61 +4,63 @@ tf2onnx and onnxruntime put slices and pools there too, and fuse the pairs into 
 operations take these types, so the file would not load.
 """
 
-import onnx
+import onnx_ir as ir
 
-from tfquant.exporting.onnx.activations import DQ, Q
-from tfquant.exporting.onnx.constants import RESHAPES
-from tfquant.exporting.onnx.editor import Editor, attribute
-
-_MOVES = (
-    *RESHAPES,
-    *("MaxPool", "ReduceMax", "ReduceMin", "Slice", "Gather", "GatherElements", "Split", "Tile", "Expand"),
-    *("DepthToSpace", "SpaceToDepth", "Pad", "Resize", "Concat"),
+from tfquant.exporting.onnx.activations import MOVES
+from tfquant.exporting.onnx.edits import (
+    DQ,
+    Q,
+    add,
+    append,
+    array,
+    find,
+    is_constant,
+    producer,
+    readers,
+    replace,
+    rewire,
 )
 
 
-def isolate_narrow_types(editor: Editor) -> None:
+def isolate_narrow_types(graph: ir.Graph) -> None:
     """Takes out what tf2onnx put into the pairs, and keeps onnxruntime from doing the same with a Sum of one term."""
-    _pair_up(editor)
-    readers = editor.readers()
-    for node in _narrow_nodes(editor, Q):
+    _pair_up(graph)
+    for node in _narrow_nodes(graph, Q):
         # It merges a Clip or a Relu into any Q without a look at the type.
-        if editor.producer(node.input[0], *_MOVES, "Clip", "Relu") or _would_fuse(editor, node):
-            node.input[0] = editor.add("Sum", node.input[0])
-    for node in _narrow_nodes(editor, DQ):
-        is_moved = any(reader and reader.op_type in _MOVES for reader in readers[node.output[0]])
-        if is_moved and not _is_packed_weight(editor, node):
-            values, output = editor.detach(node)
-            editor.add("Sum", values, output=output)
+        if producer(node.inputs[0], *MOVES, "Clip", "Relu") or _would_fuse(node):
+            rewire(node, add(graph, "Sum", node.inputs[0]), *node.inputs[1:])
+    for node in _narrow_nodes(graph, DQ):
+        is_moved = any(reader and reader.op_type in MOVES for reader in readers(node.outputs[0]))
+        if is_moved and not _is_packed_weight(node):
+            append(node.outputs[0], "Sum")
 
 
-def _type(editor: Editor, node: onnx.NodeProto) -> str:
-    return editor.value(node.input[2]).dtype.name if len(node.input) == 3 else ""
+def _type(node: ir.Node) -> str:
+    return array(node.inputs[2]).dtype.name if len(node.inputs) == 3 else ""
 
 
-def _narrow_nodes(editor: Editor, op_type: str) -> list[onnx.NodeProto]:
-    return [node for node in editor.find(op_type) if any(kind in _type(editor, node) for kind in ("float8", "int4"))]
+def _narrow_nodes(graph: ir.Graph, op_type: str) -> list[ir.Node]:
+    return [node for node in find(graph, op_type) if any(kind in _type(node) for kind in ("float8", "int4"))]
 
 
-def _would_fuse(editor: Editor, node: onnx.NodeProto) -> bool:
+def _would_fuse(node: ir.Node) -> bool:
     """onnxruntime would give the operation before a 4-bit Q an 8-bit kernel, unless its weights are 4-bit too."""
-    operation = editor.producers.get(node.input[0])
-    if operation is None or "int4" not in _type(editor, node):
+    operation = node.inputs[0] and node.inputs[0].producer()
+    if not operation or "int4" not in _type(node):
         return False
-    return not any(_is_packed_weight(editor, editor.producer(name, DQ)) for name in operation.input)
+    return not any(_is_packed_weight(producer(x, DQ)) for x in operation.inputs)
 
 
-def _is_packed_weight(editor: Editor, node: onnx.NodeProto | None) -> bool:
-    return node is not None and node.input[0] in editor.constants and "int4" in _type(editor, node)
+def _is_packed_weight(node: ir.Node | None) -> bool:
+    return node is not None and is_constant(node.inputs[0]) and "int4" in _type(node)
 
 
-def _pair_up(editor: Editor) -> None:
+def _pair_up(graph: ir.Graph) -> None:
     """Turns Q, moves, DQ into moves, Q, DQ."""
-    quantizing = _narrow_nodes(editor, Q)
-    unrounded = {node.output[0]: node.input[0] for node in quantizing}
-    saturates = {node.input[2]: attribute(node, "saturate", 1) for node in quantizing}
-    for node in editor.nodes:
-        node.input[:] = [unrounded.get(name, name) for name in node.input]
-    for node in _narrow_nodes(editor, DQ):
-        if node.input[2] in saturates:  # The others are weights.
-            node.input[0] = editor.add(Q, *node.input, saturate=saturates[node.input[2]])
+    saturates = {}
+    for node in _narrow_nodes(graph, Q):
+        saturates[node.inputs[2]] = node.attributes.get_int("saturate", 1)
+        replace(node.outputs[0], node.inputs[0])
+    for node in _narrow_nodes(graph, DQ):
+        if node.inputs[2] in saturates:  # The others are weights.
+            rewire(node, add(graph, Q, *node.inputs, saturate=saturates[node.inputs[2]]), *node.inputs[1:])

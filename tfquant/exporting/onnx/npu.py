@@ -1,37 +1,35 @@
 """What a file for the Ryzen AI NPU needs beyond QDQ form."""
 
 import numpy as np
+import onnx_ir as ir
 
-from tfquant.exporting.onnx.constants import RESHAPES
-from tfquant.exporting.onnx.editor import Editor
+from tfquant.exporting.onnx.edits import RESHAPES, add, append, array, find, is_constant, producer, replace, rewire
 from tfquant.layers.npu import SIXTH
 
 POOLS = ("AveragePool", "GlobalAveragePool")
 
 
-def fuse_hard_sigmoids(editor: Editor) -> None:
+def fuse_hard_sigmoids(graph: ir.Graph) -> None:
     """Writes `NpuHardSigmoid` as a HardSigmoid and a correcting factor, which is how AMD's quantizer writes it."""
-    for node in editor.find("Mul"):
-        x, factor = sorted(node.input, key=editor.constants.__contains__)
-        clip = editor.producer(x, "Clip")
-        shift = clip and editor.producer(clip.input[0], "Add")
-        if not shift:
-            continue
-        x, offset = sorted(shift.input, key=editor.constants.__contains__)
-        values = [np.ravel(editor.value(name)).tolist() for name in (offset, *clip.input[1:], factor)]
-        if values == [[3], [0], [6], [SIXTH]]:
-            gate = editor.add("HardSigmoid", x, name=node.name, alpha=1 / 6)
-            node.input[:] = gate, editor.constant(np.float32(6 * SIXTH))
+    for node in find(graph, "Mul"):
+        x, factor = sorted(node.inputs, key=is_constant)
+        if (clip := producer(x, "Clip")) and (shift := producer(clip.inputs[0], "Add")):
+            x, offset = sorted(shift.inputs, key=is_constant)
+            if [array(each).ravel().tolist() for each in (offset, *clip.inputs[1:], factor)] == [
+                [3],
+                [0],
+                [6],
+                [SIXTH],
+            ]:
+                rewire(node, add(graph, "HardSigmoid", x, name=node.name, alpha=1 / 6), np.float32(6 * SIXTH))
 
 
-def join_pool_factors(editor: Editor) -> None:
+def join_pool_factors(graph: ir.Graph) -> None:
     """Moves the factor of each `NpuAveragePool` ahead of any change of shape, so that it directly follows its pool."""
-    for node in editor.find("Mul"):
-        result, factor = sorted(node.input, key=editor.constants.__contains__)
-        x = result
-        while reshape := editor.producer(x, *RESHAPES):
-            x = reshape.input[0]
-        if factor in editor.constants and (pool := editor.producer(x, *POOLS)):
-            average, output = editor.detach(pool)
-            editor.add("Mul", average, editor.constant(editor.value(factor).reshape(())), output=output, name=node.name)
-            editor.add("Identity", result, output=node.output[0])
+    for node in find(graph, "Mul"):
+        x, factor = sorted(node.inputs, key=is_constant)
+        while reshape := producer(x, *RESHAPES):
+            x = reshape.inputs[0]
+        if is_constant(factor) and (pool := producer(x, *POOLS)):
+            append(pool.outputs[0], "Mul", array(factor).reshape(()), name=node.name)
+            replace(node.outputs[0], min(node.inputs, key=is_constant))

@@ -1,18 +1,18 @@
 """Which ONNX type holds each format."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx_ir import DataType
 
 from tfquant.errors import TfquantError
 from tfquant.exporting.source import Rounding
 from tfquant.formats import Integer
 
-_FLOAT8 = {"float8_e4m3fn": TensorProto.FLOAT8E4M3FN, "float8_e5m2": TensorProto.FLOAT8E5M2}
+_FLOAT8 = {"float8_e4m3fn": DataType.FLOAT8E4M3FN, "float8_e5m2": DataType.FLOAT8E5M2}
 
 
-class Storage(NamedTuple):
+class Container(NamedTuple):
     dtype: np.dtype
     opset: int
     """The first opset in which this type works."""
@@ -22,7 +22,7 @@ class Storage(NamedTuple):
     """Added to the integers and the zero point alike."""
 
 
-def storage_for(rounding: Rounding, pack: bool) -> Storage:
+def container_for(rounding: Rounding, pack: bool) -> Container:
     format, quantizer = rounding.grid.format, rounding.quantizer
     if isinstance(format, Integer) and rounding.grid.scale is not None:
         # onnxruntime has no integer kernels for 4-bit types, and a bias gains nothing from one.
@@ -30,11 +30,11 @@ def storage_for(rounding: Rounding, pack: bool) -> Storage:
         width = next(width for width in widths if width >= format.bits)
         # Signed activations have no kernel for unsigned weights, and every kind has one for signed weights.
         offset = -(2 ** (format.bits - 1)) if width == 8 and quantizer.role == "weight" and not format.signed else 0
-        dtype = _numpy_type(getattr(TensorProto, f"{'' if format.signed or offset else 'U'}INT{width}"))
-        storage = Storage(dtype, 21 if width in (4, 16) else 13, format.bits < width or format.narrow, offset)
+        dtype = DataType[f"{'' if format.signed or offset else 'U'}INT{width}"].numpy()
+        container = Container(dtype, 21 if width in (4, 16) else 13, format.bits < width or format.narrow, offset)
     elif format.name.removesuffix("_sat") in _FLOAT8:
         # Opset 19 has these types, but onnxruntime moves them through a Transpose, which needs 21.
-        storage = Storage(_numpy_type(_FLOAT8[format.name.removesuffix("_sat")]), 21, False)
+        container = Container(_FLOAT8[format.name.removesuffix("_sat")].numpy(), 21, False)
     else:
         raise TfquantError(
             f"The {quantizer.role} of {rounding.layer} is in {format.name}, which ONNX's QuantizeLinear cannot hold: "
@@ -45,25 +45,21 @@ def storage_for(rounding: Rounding, pack: bool) -> Storage:
             f"{rounding.layer} rounds its output by {rounding.grid.rounding}, and ONNX rounds to the nearest. "
             "Quantize with rounding 'nearest_even' to export."
         )
-    return storage
+    return container
 
 
-def stored_values(rounding: Rounding, storage: Storage) -> np.ndarray:
+def stored_values(rounding: Rounding, container: Container) -> np.ndarray:
     grid = rounding.grid
     if isinstance(grid.format, Integer):
-        return (grid.integers(rounding.values).astype(np.int64) + storage.offset).astype(storage.dtype)
-    return (rounding.values / scale_of(rounding)).astype(storage.dtype)
+        return (grid.integers(rounding.values).astype(np.int64) + container.offset).astype(container.dtype)
+    return (rounding.values / scale_of(rounding)).astype(container.dtype)
 
 
 def scale_of(rounding: Rounding) -> np.ndarray:
     return np.asarray(1 if rounding.grid.scale is None else rounding.grid.scale, np.float32)
 
 
-def zero_point_of(rounding: Rounding, storage: Storage) -> np.ndarray:
+def zero_point_of(rounding: Rounding, container: Container) -> np.ndarray:
     zero_point = rounding.grid.zero_point
     steps = np.zeros_like(scale_of(rounding)) if zero_point is None else zero_point
-    return np.asarray(steps + storage.offset).astype(storage.dtype)
-
-
-def _numpy_type(onnx_type: Any) -> np.dtype:
-    return helper.tensor_dtype_to_np_dtype(onnx_type)
+    return np.asarray(steps + container.offset).astype(container.dtype)

@@ -4,23 +4,23 @@ import functools
 import itertools
 from collections.abc import Callable
 
-import onnx
+import onnx_ir as ir
 import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.data import Batch
 from tfquant.errors import TfquantError, warn
 from tfquant.exporting.job import Artifact, Options
-from tfquant.exporting.onnx.activations import DQ, Q, clip_to_formats, set_grids, spread_grids
+from tfquant.exporting.onnx.activations import clip_to_formats, set_grids, spread_grids
 from tfquant.exporting.onnx.constants import fill_constants
-from tfquant.exporting.onnx.conversion import DEFAULT_OPSET, HIGHEST_OPSET, convert
-from tfquant.exporting.onnx.editor import Editor, reads, subgraphs
+from tfquant.exporting.onnx.conversion import DEFAULT_OPSET, HIGHEST_OPSET, convert, tidy
+from tfquant.exporting.onnx.edits import DQ, Q
 from tfquant.exporting.onnx.float16 import as_float16
 from tfquant.exporting.onnx.interface import set_interface
 from tfquant.exporting.onnx.isolation import isolate_narrow_types
 from tfquant.exporting.onnx.npu import fuse_hard_sigmoids, join_pool_factors
-from tfquant.exporting.onnx.runtime import EXACT_PRODUCTS, SIGNED_KERNELS, as_artifact, unquantized_ops
-from tfquant.exporting.onnx.storage import storage_for
+from tfquant.exporting.onnx.runtime import EXACT_PRODUCTS, SIGNED_KERNELS, as_artifact, names_of, unquantized_ops
+from tfquant.exporting.onnx.storage import container_for
 from tfquant.exporting.source import Rounding, Source
 from tfquant.exporting.verification import run_in_parts, verify
 from tfquant.graph import Note
@@ -39,17 +39,17 @@ def write_onnx(source: Source, options: Options) -> Artifact:
     if options.layout == "NCHW" and not channels_first:
         raise TfquantError("layout='NCHW' needs an input with four axes, and this model has none. Leave it out.")
 
-    editor = Editor(_convert(source, constants, batch_size, _opset(roundings, options), channels_first))
-    quantizing = set_grids(editor, roundings, options.pack)
-    fill_constants(editor, constants, options.pack, options.float_bias)
+    model = _convert(source, constants, batch_size, _opset(roundings, options), channels_first)
+    graph = model.graph
+    quantizing = set_grids(graph, roundings, options.pack)
+    fill_constants(graph, constants, options.pack, options.float_bias)
     if for_npu:
-        fuse_hard_sigmoids(editor)
-        join_pool_factors(editor)
-    spread_grids(editor, for_cpu=not for_npu)
-    clip_to_formats(editor, quantizing, options.pack)
-    isolate_narrow_types(editor)
-    interface = set_interface(editor, options.input_type, options.output_type)
-    model = editor.finish()
+        fuse_hard_sigmoids(graph)
+        join_pool_factors(graph)
+    spread_grids(graph, for_cpu=not for_npu)
+    clip_to_formats(graph, quantizing, options.pack)
+    isolate_narrow_types(graph)
+    interface = set_interface(graph, options.input_type, options.output_type)
     rename(model, source.graph.name, source.layer_of)
     if options.float16:
         sample = Batch(source.sample)
@@ -58,10 +58,10 @@ def write_onnx(source: Source, options: Options) -> Artifact:
     load = functools.partial(
         as_artifact, model, channels_first=channels_first, interface=interface, batch_size=batch_size
     )
-    activation_types = {storage_for(rounding, options.pack).dtype.name for _, rounding in quantizing}
+    activation_types = {container_for(rounding, options.pack).dtype.name for rounding in quantizing.values()}
     artifact = load(settings=[SIGNED_KERNELS if "int8" in activation_types else EXACT_PRODUCTS])
     if for_npu:
-        artifact.float_ops = unquantized_ops(model)
+        artifact.float_ops = unquantized_ops(graph)
     elif "int8" in activation_types:
         text = f"on x86, onnxruntime needs the session option {SIGNED_KERNELS}=1 to stay on integers"
         artifact.notes.append(Note(source.graph.name, text))
@@ -73,7 +73,7 @@ def write_onnx(source: Source, options: Options) -> Artifact:
 
 def _convert(
     source: Source, constants: dict[str, Rounding], batch_size: int | None, opset: int, channels_first: list[str]
-) -> onnx.ModelProto:
+) -> ir.Model:
     numbers = {rounding: number for number, rounding in enumerate(source.roundings.values(), 1)}
     looped: list[str] = []
 
@@ -105,31 +105,27 @@ def _convert(
 
 
 def _opset(roundings: list[Rounding], options: Options) -> int:
-    needed = max((storage_for(rounding, options.pack).opset for rounding in roundings), default=13)
+    needed = max((container_for(rounding, options.pack).opset for rounding in roundings), default=13)
     if options.opset and not needed <= options.opset <= HIGHEST_OPSET:
         raise TfquantError(f"This model needs an opset from {needed} to {HIGHEST_OPSET}, not {options.opset}.")
     return options.opset or max(needed, DEFAULT_OPSET)
 
 
-def rename(model: onnx.ModelProto, title: str, layer_of: Callable[..., str | None]) -> None:
+def rename(model: ir.Model, title: str, layer_of: Callable[..., str | None]) -> None:
     """Names nodes after their Keras layer, and tensors briefly: names are much of a small file."""
+    tidy(model)
     graph = model.graph
-    layers: dict[str, str] = {}
-    for index, node in enumerate(graph.node):
-        inherited = next((layers[name] for name in node.input if name in layers), "")
-        layer = layer_of(node.name, *node.output) or inherited
-        layers.update(dict.fromkeys(node.output, layer))
-        node.name = "" if node.op_type in (Q, DQ) else f"{layer or graph.input[0].name}/{node.op_type}_{index}"
+    layers: dict[ir.Value | None, str] = {}
+    for index, node in enumerate(graph):
+        layer = layer_of(*names_of(node)) or next((layers[x] for x in node.inputs if x in layers), "")
+        layers.update(dict.fromkeys(node.outputs, layer))
+        node.name = "" if node.op_type in (Q, DQ) else f"{layer or graph.inputs[0].name}/{node.op_type}_{index}"
 
-    kept = {value.name for value in (*graph.input, *graph.output)}
-    kept |= {name for node in graph.node if subgraphs(node) for name in reads(node)}
-    names = [*(tensor.name for tensor in graph.initializer), *(name for node in graph.node for name in node.output)]
+    kept = {x.name for x in (*graph.inputs, *graph.outputs)}
     free = (name for number in itertools.count() if (name := f"t{number}") not in kept)
-    short = {name: next(free) for name in names if name and name not in kept}
-    for node in graph.node:
-        node.input[:], node.output[:] = ([short.get(name, name) for name in side] for side in (node.input, node.output))
-    for tensor in graph.initializer:
-        tensor.name = short.get(tensor.name, tensor.name)
+    for x in (*graph.initializers.values(), *(y for node in graph for y in node.outputs)):
+        if x.name and not x.is_graph_output():
+            x.name = next(free)
     graph.name = title
 
 
@@ -152,7 +148,7 @@ def _notes(source: Source, artifact: Artifact, options: Options) -> list[Note]:
     roundings, name, notes = source.roundings.values(), source.graph.name, []
     if any(rounding.values is None and "half" in rounding.grid.rounding for rounding in roundings):
         notes.append(Note(name, "ONNX rounds ties to even and the model does not, so they differ at ties"))
-    if artifact.float_ops and any("int4" in storage_for(rounding, options.pack).dtype.name for rounding in roundings):
+    if artifact.float_ops and any("int4" in container_for(rounding, options.pack).dtype.name for rounding in roundings):
         notes.append(Note(name, "onnxruntime computes packed 4-bit tensors in float; pack=False keeps integer kernels"))
     elif stored := {rounding.layer for rounding in roundings if rounding.quantizer.role == "weight"}:
         layers = ", ".join(dict.fromkeys(op.layer for op in artifact.float_ops if op.layer in stored))
