@@ -12,9 +12,9 @@ import numpy as np
 import tfquant
 from tfquant.data import input_names, read_data
 from tfquant.errors import TfquantError, check_choice, summary
-from tfquant.exporting.frozen import frozen_inputs, is_frozen_graph
 from tfquant.files import replacing
 from tfquant.graph import trace
+from tfquant.loading.frozen import frozen_inputs, is_frozen_graph, read_frozen
 from tfquant.recipe import as_recipe
 
 
@@ -74,7 +74,7 @@ def search(arguments: Namespace) -> None:
 
 
 def _model(arguments: Namespace, path: str) -> keras.Model:
-    defined: dict[str, Any] = {}
+    defined: dict[str, object] = {}
     for file in arguments.code:
         try:
             defined.update(runpy.run_path(file))
@@ -84,10 +84,10 @@ def _model(arguments: Namespace, path: str) -> keras.Model:
     return tfquant.load(path, custom_objects or None, safe_mode=not arguments.unsafe)
 
 
-def _data(arguments: Namespace, model: Any) -> Any:
+def _data(arguments: Namespace, model: keras.Model | str) -> Any:
     if arguments.data is None:
         return None
-    inputs = frozen_inputs(Path(model)) if is_frozen_graph(model) else trace(model).inputs
+    inputs = frozen_inputs(read_frozen(Path(model))) if is_frozen_graph(model) else trace(model).inputs
     options = {name: getattr(arguments, name) for name in ("key", "scale", "mean", "std")}
     return read_data(arguments.data, inputs, input_names(inputs), **options)
 

@@ -12,9 +12,10 @@ import tensorflow as tf
 from tfquant import _internals
 from tfquant.data import Batch, batches, generated_batch
 from tfquant.errors import TfquantError, check_choice, warn
-from tfquant.exporting.frozen import convert_frozen, is_frozen_graph, write_frozen
+from tfquant.exporting.frozen import write_frozen
 from tfquant.exporting.job import Artifact, Options
 from tfquant.exporting.onnx import write_onnx
+from tfquant.exporting.onnx.frozen import convert_frozen
 from tfquant.exporting.report import ExportReport, describe_float_ops
 from tfquant.exporting.source import Source
 from tfquant.exporting.tflite import write_tflite
@@ -23,6 +24,7 @@ from tfquant.files import PathLike, replacing
 from tfquant.graph import Copier, Graph, Note, example_for, quantizers_in, read_record, trace
 from tfquant.layers import Quantizer
 from tfquant.loading import as_model
+from tfquant.loading.frozen import is_frozen_graph
 from tfquant.ptq.npu_limits import breaks_limits, meet_limits
 
 WRITERS: dict[str, Callable[[Source, Options], Artifact]] = {

@@ -1,11 +1,9 @@
 """Reducing a traced graph, which has no loops, to the nodes that inference needs."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
-from tfquant.exporting.frozen.graphs import GraphDef, imported, node_of, session_for, tensor_name
+from tfquant.loading.graph_def import GraphDef, NodeDef, imported, node_of, session_for, tensor_name
 
 _PASSES_ON = ("Identity", "StopGradient", "EnsureShape")
 
@@ -61,7 +59,7 @@ def fold_constants(graph_def: GraphDef, outputs: list[str]) -> list[str]:
 def _prune(graph_def: GraphDef, outputs: list[str]) -> None:
     """Keeps the inputs and what the outputs depend on, each node after those that it reads."""
     nodes = {node.name: node for node in graph_def.node}
-    ordered: dict[str, Any] = {name: node for name, node in nodes.items() if node.op == "Placeholder"}
+    ordered: dict[str, NodeDef] = {name: node for name, node in nodes.items() if node.op == "Placeholder"}
     pending = [node_of(tensor) for tensor in reversed(outputs)]
     while pending:
         node = nodes[pending[-1]]
@@ -69,4 +67,4 @@ def _prune(graph_def: GraphDef, outputs: list[str]) -> None:
             pending += reversed(waiting)
         else:
             ordered[pending.pop()] = node
-    graph_def.CopyFrom(tf.compat.v1.GraphDef(node=ordered.values(), versions=graph_def.versions))
+    graph_def.CopyFrom(GraphDef(node=ordered.values(), versions=graph_def.versions))

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from tfquant.exporting.frozen.graphs import GraphDef
 from tfquant.graph import Note
+from tfquant.loading.graph_def import GraphDef
 
 # It also accepts All and LessEqual, but as identities, so they count as missing.
 PARSED_OPS = frozenset(

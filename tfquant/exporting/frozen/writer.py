@@ -12,10 +12,10 @@ from tfquant import _internals
 from tfquant.errors import TfquantError
 from tfquant.exporting.frozen import migraphx
 from tfquant.exporting.frozen.folding import fold_constants, simplify
-from tfquant.exporting.frozen.graphs import QUANTIZER_SCOPE, GraphDef, as_artifact, impure_nodes, node_of
 from tfquant.exporting.job import Artifact, Options
 from tfquant.exporting.source import Rounding, Source
 from tfquant.graph import Note
+from tfquant.loading.graph_def import QUANTIZER_SCOPE, GraphDef, impure_nodes, node_of, runner
 
 
 def write_frozen(source: Source, options: Options) -> Artifact:
@@ -33,7 +33,9 @@ def write_frozen(source: Source, options: Options) -> Artifact:
 
     wishes = [*source.input_names, *source.output_names]
     names, layers = _rename(source, graph_def, inputs, outputs, wishes)
-    artifact = as_artifact(graph_def, names[: len(inputs)], names[len(inputs) :], batch_size)
+    inputs, outputs = names[: len(inputs)], names[len(inputs) :]
+    content, run = graph_def.SerializeToString(deterministic=True), runner(graph_def, inputs, outputs)
+    artifact = Artifact(content, f"TensorFlow {tf.__version__}", run, inputs, outputs, batch_size=batch_size)
     artifact.missing_in_migraphx = migraphx.missing_ops(graph_def, layers)
     artifact.notes = migraphx.pitfalls(graph_def, layers) + [
         Note(wish, f"its node is called {name}, since the name is taken or not valid in a graph")

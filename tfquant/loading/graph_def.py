@@ -3,17 +3,17 @@
 import functools
 import itertools
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from tfquant.errors import TfquantError
-from tfquant.exporting.job import Artifact
 from tfquant.loading.registered import tensor_function
 
-GraphDef = Any
+GraphDef: TypeAlias = tf.compat.v1.GraphDef
+NodeDef: TypeAlias = tf.compat.v1.NodeDef
 
 QUANTIZER_SCOPE = "tfquant_quantizer"
 """In the name of every node that rounds a tensor or holds a rounded weight."""
@@ -30,7 +30,7 @@ def node_of(tensor: str) -> str:
     return tensor.lstrip("^").partition(":")[0]
 
 
-def impure_nodes(graph_def: GraphDef) -> list[Any]:
+def impure_nodes(graph_def: GraphDef) -> list[NodeDef]:
     """The nodes that may do more than compute tensors. An op that is not known to be harmless counts."""
     functions = graph_def.library.function
     nodes = itertools.chain(graph_def.node, *(function.node_def for function in functions))
@@ -51,16 +51,11 @@ def session_for(graph: tf.Graph) -> tf.compat.v1.Session:
     return tf.compat.v1.Session(graph=graph, config=config)
 
 
-def as_artifact(graph_def: GraphDef, inputs: Sequence[str], outputs: Sequence[str], batch_size: int | None) -> Artifact:
+def runner(graph_def: GraphDef, inputs: Sequence[str], outputs: Sequence[str]) -> Callable[[list], list[np.ndarray]]:
     """`inputs` and `outputs` are node names, or "node:1" for a later output."""
-    session = session_for(imported(graph_def))
     feeds, fetches = ([tensor_name(name) for name in names] for names in (inputs, outputs))
-
-    def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
-        return session.run(fetches, dict(zip(feeds, arrays, strict=True)))
-
-    content, runtime = graph_def.SerializeToString(deterministic=True), f"TensorFlow {tf.__version__}"
-    return Artifact(content, runtime, run, list(inputs), list(outputs), batch_size=batch_size)
+    session = session_for(imported(graph_def))
+    return lambda arrays: session.run(fetches, dict(zip(feeds, arrays, strict=True)))
 
 
 def tensor_name(name: str) -> str:
