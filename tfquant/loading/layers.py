@@ -2,20 +2,17 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
 
 from tfquant.errors import TfquantError, warn
 from tfquant.loading.registered import hard_sigmoid_v2
-from tfquant.loading.types import Config, OldLayer
-
-if TYPE_CHECKING:
-    from tfquant.loading.convert import Conversion
+from tfquant.loading.types import Config, Context, OldLayer
 
 # Returns a Keras 3 layer, or a function that takes the old layer's call arguments and applies layers to them.
-Converter = Callable[[OldLayer, "Conversion"], Callable]
+Converter = Callable[[OldLayer, Context], Callable]
 
 # Options that Keras 3 lacks on some layers, and that do not change what those layers compute or learn.
 _IDLE_OPTIONS = {
@@ -41,7 +38,7 @@ def name_of(old: OldLayer) -> str:
     return old.name.replace("/", "_")
 
 
-def rebuild(old: OldLayer, conversion: "Conversion", **changes: Any) -> keras.Layer:
+def rebuild(old: OldLayer, conversion: Context, **changes: Any) -> keras.Layer:
     """The Keras 3 layer of the same class, options and weights."""
     return conversion.with_weights(old, _construct(old, conversion, **changes))
 
@@ -55,7 +52,7 @@ def copy_weights(old: OldLayer, new: keras.Layer) -> None:
         new.trainable = False
 
 
-def _construct(old: OldLayer, conversion: "Conversion", **changes: Any) -> keras.Layer:
+def _construct(old: OldLayer, conversion: Context, **changes: Any) -> keras.Layer:
     cls = getattr(keras.layers, type(old).__name__, None)
     if cls is None:
         raise ValueError("Keras 3 has no such layer")
@@ -86,7 +83,7 @@ def _common(old: OldLayer) -> dict[str, Any]:
     return {"name": name_of(old), "dtype": None if policy == "_infer" else policy}
 
 
-def _helper(old: OldLayer, key: str, saved: Config | str, conversion: "Conversion") -> object:
+def _helper(old: OldLayer, key: str, saved: Config | str, conversion: Context) -> object:
     """The Keras 3 initializer, regularizer or constraint for a saved one."""
     family = getattr(keras, f"{key.rpartition('_')[2]}s")
     name = saved["class_name"] if isinstance(saved, dict) else str(saved)
@@ -101,7 +98,7 @@ def _helper(old: OldLayer, key: str, saved: Config | str, conversion: "Conversio
     return None
 
 
-def _activation(function: Callable, conversion: "Conversion") -> Callable:
+def _activation(function: Callable, conversion: Context) -> Callable:
     if hasattr(function, "get_config"):
         return conversion.layer(function)
     if not getattr(function, "__module__", "").startswith(("tf_keras.", "tensorflow.")):
@@ -111,34 +108,34 @@ def _activation(function: Callable, conversion: "Conversion") -> Callable:
     return hard_sigmoid_v2 if name == "hard_sigmoid" else getattr(keras.activations, name, function)
 
 
-def _batch_normalization(old: OldLayer, conversion: "Conversion") -> keras.Layer:
+def _batch_normalization(old: OldLayer, conversion: Context) -> keras.Layer:
     axes = np.ravel(old.axis).tolist()
     if len(axes) > 1:
         raise ValueError("Keras 3 normalizes batches along one axis only")
     return rebuild(old, conversion, axis=axes[0])
 
 
-def _relu(old: OldLayer, conversion: "Conversion") -> keras.Layer:
+def _relu(old: OldLayer, conversion: Context) -> keras.Layer:
     limit = None if old.max_value is None else float(old.max_value)
     return rebuild(
         old, conversion, max_value=limit, negative_slope=float(old.negative_slope), threshold=float(old.threshold)
     )
 
 
-def _lambda(old: OldLayer, conversion: "Conversion") -> keras.Layer:
+def _lambda(old: OldLayer, conversion: Context) -> keras.Layer:
     return keras.layers.Lambda(old.function, mask=old.mask, arguments=dict(old.arguments), **_common(old))
 
 
-def _lookup(old: OldLayer, conversion: "Conversion") -> keras.Layer:
+def _lookup(old: OldLayer, conversion: Context) -> keras.Layer:
     return _construct(old, conversion, vocabulary=old.get_vocabulary(include_special_tokens=False))
 
 
-def _unconnected_rnn(old: OldLayer, conversion: "Conversion") -> keras.Layer:
+def _unconnected_rnn(old: OldLayer, conversion: Context) -> keras.Layer:
     cell = {"cell": conversion.layer(old.cell)} if type(old).__name__ == "RNN" else {}
     return _construct(old, conversion, **cell)
 
 
-def _recurrent(old: OldLayer, conversion: "Conversion") -> Callable:
+def _recurrent(old: OldLayer, conversion: Context) -> Callable:
     if type(old).__name__ == "Bidirectional":
         rnn = old.forward_layer
         forward, backward = (_unconnected_rnn(half, conversion) for half in (rnn, old.backward_layer))
@@ -170,7 +167,7 @@ def _recurrent(old: OldLayer, conversion: "Conversion") -> Callable:
     return apply
 
 
-def _time_distributed(old: OldLayer, conversion: "Conversion") -> Callable:
+def _time_distributed(old: OldLayer, conversion: Context) -> Callable:
     made: list[keras.Layer] = []
 
     def apply(inputs: keras.KerasTensor, **kwargs: Any) -> keras.KerasTensor:

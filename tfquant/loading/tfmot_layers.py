@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -12,11 +12,8 @@ from tfquant import _internals
 from tfquant.errors import TfquantError, warn
 from tfquant.loading.layers import CONVERTERS, name_of
 from tfquant.loading.tfmot_ranges import FakeQuant, range_of
-from tfquant.loading.types import Config, Objects, OldLayer
+from tfquant.loading.types import Config, Context, Objects, OldLayer
 from tfquant.registry import QuantizeConfig, register
-
-if TYPE_CHECKING:
-    from tfquant.loading.convert import Conversion
 
 
 class Mark(keras.layers.Identity):
@@ -56,17 +53,17 @@ def tfmot_objects() -> Objects:
     return {**classes, "QuantizeWrapperV2": _internals.loadable_tfmot_wrapper(classes["QuantizeWrapperV2"])}
 
 
-def _quantize_layer(old: OldLayer, conversion: "Conversion") -> Callable:
+def _quantize_layer(old: OldLayer, conversion: Context) -> Callable:
     range = range_of(old.quantizer, getattr(old, "quantizer_vars", None), old.name)
     return Mark(range, id(old), name=name_of(old)) if range else lambda inputs, **_: inputs
 
 
-def _annotation(old: OldLayer, conversion: "Conversion") -> Callable:
+def _annotation(old: OldLayer, conversion: Context) -> Callable:
     warn(f"Layer {old.layer.name!r} was annotated for tfmot but never quantized, so it opens as a float layer.")
     return lambda inputs, **kwargs: conversion.layer(old.layer, inputs)(inputs, **kwargs)
 
 
-def _wrapper(old: OldLayer, conversion: "Conversion") -> Callable:
+def _wrapper(old: OldLayer, conversion: Context) -> Callable:
     inner, name = old.layer, name_of(old.layer)
     weights, activations, output = _internals.tfmot_quantizers(old)
     if len(activations) > 1:
