@@ -22,17 +22,22 @@ def convert(source: Source, batch_size: int | None) -> tuple[list[Subgraph], dic
     """The model in float, with its weights on their grids, and what each `MARKER` in it rounds to."""
     roundings = [None, *source.roundings.values()]
     numbers = {rounding: number for number, rounding in enumerate(roundings)}
+    # Trained constants pass through the converter as inputs. So it cannot change them, and they stay who they are.
+    trained = {rounding: rounding.values for rounding in source.roundings.values() if rounding.values is not None}
 
-    def mark(rounding: Rounding | None, x: tf.Tensor) -> tf.Tensor:
-        if rounding and rounding.values is not None:
-            return tf.constant(rounding.values)
-        return tf.raw_ops.Print(input=x, data=[x], message=str(numbers[rounding]))
+    def function(inputs: list[tf.Tensor], constants: list[tf.Tensor]) -> list[tf.Tensor]:
+        given: dict[Rounding | None, tf.Tensor] = dict(zip(trained, constants, strict=True))
 
-    def function(*inputs: tf.Tensor) -> list[tf.Tensor]:
+        def mark(rounding: Rounding | None, x: tf.Tensor) -> tf.Tensor:
+            if rounding in given:
+                return given[rounding]
+            return tf.raw_ops.Print(input=x, data=[x], message=str(numbers[rounding]))
+
         # An output loses its name to "Identity". This way a marker's does, and not that of the last layer.
-        return [mark(None, y) for y in source.call(list(inputs), mark)]
+        return [mark(None, y) for y in source.call(inputs, mark)]
 
-    traced = tf.function(function, autograph=False).get_concrete_function(*source.signature(batch_size))
+    specs = source.signature(batch_size), [tf.TensorSpec(values.shape) for values in trained.values()]
+    traced = tf.function(function, autograph=False).get_concrete_function(*specs)
     try:
         with quiet():
             converter = tf.lite.TFLiteConverter.from_concrete_functions([traced])
@@ -46,6 +51,10 @@ def convert(source: Source, batch_size: int | None) -> tuple[list[Subgraph], dic
         ) from error
 
     _name_by_layer(subgraphs, source)
+    for rounding, values in reversed(trained.items()):
+        x = subgraphs[0].inputs.pop()
+        x.data, x.rounding = values, rounding
+        x.fields.name = f"{rounding.layer}/{rounding.quantizer.name.removesuffix('_quantizer')}"
     ops = [op for subgraph in subgraphs for op in subgraph.ops]
     if unknown := [op for op in ops if not op.is_builtin and op.kind != MARKER]:
         missing = ", ".join(dict.fromkeys(f"{op.layers[0]} uses {op.kind}" for op in unknown))
@@ -69,7 +78,7 @@ def _name_by_layer(subgraphs: list[Subgraph], source: Source) -> None:
                 if name.endswith("SubgraphIndex"):
                     callers[value] = op.layers
             for x in op.inputs:
-                if x and x.data is not None:
+                if x.data is not None:
                     x.fields.name = f"{op.layers[0]}/constant"
             for y in op.outputs:
                 y.fields.name = f"{op.layers[-1]}/{op.kind.lower()}"

@@ -3,41 +3,90 @@
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from tfquant.exporting.tflite.editor import Op, Subgraph, constant
+from tfquant.exporting.tflite.editor import ABSENT, Layout, Op, Operand, Subgraph, constant
 from tfquant.exporting.tflite.kernels import PRODUCTS, RESHAPES
-from tfquant.exporting.tflite.storage import Trained, set_storage
 
 
-def fuse_biases(graph: Subgraph, trained: Trained) -> None:
-    """Moves each bias into its product. With a free batch, the converter leaves it behind any reshape."""
-    readers, producers = graph.readers(), {y: op for op in graph.ops for y in op.outputs}
-    for add in [op for op in graph.ops if op.kind == "ADD" and trained.is_bias(op.inputs[1])]:
+def fuse(graph: Subgraph) -> None:
+    """Does for the trained constants what the converter does for those that it can see."""
+    graph.rewrite(_fold_layout)
+    for op in graph.ops:
+        _matmul_to_dense(op)
+    _fuse_prelus(graph)
+    _fuse_biases(graph)
+
+
+def rearranged(x: Operand, layout: Layout) -> Operand:
+    y = constant(layout(np.asarray(x.data)), x.fields.name)
+    y.rounding, y.layout = x.rounding, lambda array: layout(x.layout(array))
+    return y
+
+
+def _fold_layout(op: Op) -> Operand | None:
+    if op.kind not in RESHAPES or any(x.data is None for x in op.inputs):
+        return None
+    if op.kind == "TRANSPOSE":
+        return rearranged(op.inputs[0], lambda array: array.transpose(op.inputs[1].data))
+    return rearranged(op.inputs[0], lambda array: array.reshape(op.outputs[0].shape))
+
+
+def _matmul_to_dense(op: Op) -> None:
+    if op.kind == "BATCH_MATMUL" and op.inputs[1].rounding and len(op.inputs[1].shape) == 2 and not op.options.adjX:
+        kernel = op.inputs[1] if op.options.adjY else rearranged(op.inputs[1], np.transpose)
+        keeps = len(op.inputs[0].shape) > 2
+        options = schema.FullyConnectedOptionsT(keepNumDims=keeps)
+        op.become("FULLY_CONNECTED", [op.inputs[0], kernel, ABSENT], options, 5 if keeps else 1)
+
+
+def _fuse_prelus(graph: Subgraph) -> None:
+    """Keras writes `relu(x) + -alpha * relu(-x)`."""
+    producers = graph.producers()
+
+    def source(y: Operand, *kinds: str) -> Operand:
+        for kind in kinds:
+            y = producers[y].inputs[0] if y in producers and producers[y].kind == kind else ABSENT
+        return y
+
+    for op in graph.ops:
+        if op.kind == "ADD" and (alpha := source(op.inputs[1], "MUL", "NEG")).rounding:
+            x, negated = source(op.inputs[0], "RELU"), source(producers[op.inputs[1]].inputs[1], "RELU", "NEG")
+            if x is negated is not ABSENT and not op.options.fusedActivationFunction:
+                op.become("PRELU", [x, alpha])
+    graph.prune()
+
+
+def _fuse_biases(graph: Subgraph) -> None:
+    """Moves each bias into its product, also from behind a reshape."""
+    readers, producers = graph.readers(), graph.producers()
+
+    def fuse_bias(add: Op) -> Operand | None:
+        if add.kind != "ADD" or (values := add.inputs[1].values) is None:
+            return None
         (result, bias), product = add.inputs, producers.get(add.inputs[0])
-        while product and product.kind in (*RESHAPES, "BATCH_TO_SPACE_ND") and len(readers[product.outputs[0]]) == 1:
+        is_trained = bias.rounding and bias.rounding.quantizer.role == "bias"
+        # Any other constant is a bias only while the channels stay on the last axis.
+        passes = (*RESHAPES, "BATCH_TO_SPACE_ND") if is_trained else ("RESHAPE", "SQUEEZE", "BATCH_TO_SPACE_ND")
+        while product and product.kind in passes and len(readers[product.outputs[0]]) == 1:
             product = producers.get(product.inputs[0])
-        if not product or product.kind not in PRODUCTS or len(readers[product.outputs[0]]) > 1:
-            continue
-        where = PRODUCTS[product.kind]
-        if bias.values.size != product.inputs[1].shape[where.axis] or product.options.fusedActivationFunction:
-            continue
-        if all(
-            old is None or (old.values is not None and not old.values.any()) for old in product.inputs[where.bias :]
-        ):
-            product.inputs[where.bias :] = [constant(bias.values.ravel(), bias.fields.name)]
-            product.options.fusedActivationFunction = add.options.fusedActivationFunction
-            producers[result].outputs = add.outputs
-            for op in graph.ops:
-                op.inputs = [add.outputs[0] if x is result else x for x in op.inputs]
-            graph.ops.remove(add)
+        if not product or product.kind not in PRODUCTS or len(readers[product.outputs[0]]) != 1:
+            return None
+        where, options = PRODUCTS[product.kind], product.options
+        fits = values.size == product.inputs[1].shape[where.axis] and (is_trained or bias.shape == result.shape[-1:])
+        has_bias = any(old.data is None or old.data.any() for old in product.inputs[where.bias :])
+        if not fits or has_bias or options.fusedActivationFunction:
+            return None
+        product.inputs[where.bias :] = [constant(values.ravel(), bias.fields.name)]
+        options.fusedActivationFunction = add.options.fusedActivationFunction
+        readers[result] = readers[add.outputs[0]]
+        return result
+
+    graph.rewrite(fuse_bias)
 
 
 def pool_to_convolution(op: Op) -> None:
     """Makes an average pool without padding a depthwise convolution, whose output may have a grid of its own."""
     pool = op.options
     ones = np.ones((1, pool.filterHeight, pool.filterWidth, op.inputs[0].shape[-1]), np.int8)
-    kernel = set_storage(constant(ones, f"{op.layers[0]}/kernel"), "int8", 1 / (pool.filterHeight * pool.filterWidth))
-    op.kind, op.inputs = "DEPTHWISE_CONV_2D", [op.inputs[0], kernel]
-    op.fields.builtinOptionsType = schema.BuiltinOptions.DepthwiseConv2DOptions
-    op.fields.builtinOptions = schema.DepthwiseConv2DOptionsT(
-        pool.padding, pool.strideW, pool.strideH, 1, pool.fusedActivationFunction
-    )
+    kernel = constant(ones, f"{op.layers[0]}/kernel").quantize("int8", 1 / (pool.filterHeight * pool.filterWidth))
+    options = schema.DepthwiseConv2DOptionsT(pool.padding, pool.strideW, pool.strideH, 1, pool.fusedActivationFunction)
+    op.become("DEPTHWISE_CONV_2D", [op.inputs[0], kernel], options)

@@ -9,11 +9,11 @@ from tfquant.exporting.job import Artifact, FloatOp, Options
 from tfquant.exporting.source import Source
 from tfquant.exporting.tflite.conversion import convert, quiet
 from tfquant.exporting.tflite.editor import Subgraph, write
-from tfquant.exporting.tflite.fusion import fuse_biases
+from tfquant.exporting.tflite.fusion import fuse
 from tfquant.exporting.tflite.kernels import RESHAPES
 from tfquant.exporting.tflite.lowering import Lowering
 from tfquant.exporting.tflite.runtime import runner
-from tfquant.exporting.tflite.storage import Trained, check_format
+from tfquant.exporting.tflite.storage import check_format
 from tfquant.graph import Note
 
 _NO_ARITHMETIC = {*RESHAPES, "QUANTIZE", "DEQUANTIZE", "SHAPE", "CAST"}
@@ -38,41 +38,35 @@ def write_tflite(source: Source, options: Options) -> Artifact:
 def _write(source: Source, options: Options, batch_size: int | None) -> Artifact:
     inputs, outputs = source.input_names, source.output_names
     subgraphs, markers = convert(source, batch_size)
-    trained = Trained(source.roundings.values())
     for subgraph in subgraphs:
-        fuse_biases(subgraph, trained)
-    main, *bodies = (Lowering(subgraph, markers, trained, options.pack) for subgraph in subgraphs)
+        fuse(subgraph)
+    main, *bodies = (Lowering(subgraph, markers, options.pack) for subgraph in subgraphs)
     main.run(dict.fromkeys(inputs, options.input_type), dict.fromkeys(outputs, options.output_type))
     for body in bodies:
-        body.run()
+        body.run({}, {})
     content = write(subgraphs, inputs, outputs)
+    interface = {name: port._asdict() for name, port in main.interface.items()}
 
     runtime = f"LiteRT {version('ai-edge-litert')}"
     try:
         with quiet():
-            run = runner(content, inputs, outputs, main.interface)
+            run = runner(content, inputs, outputs, interface)
             # Two samples show whether a free batch works.
             run([x[np.arange(batch_size or 2) % len(x)] for x in source.sample])
     except (RuntimeError, ValueError) as error:
         raise TfquantError(f"The file fails in {runtime}: {summary(error)}. Nothing was written.") from error
-    notes = [*(note for lowering in (main, *bodies) for note in lowering.notes), *_notes(source, trained)]
-    return Artifact(content, runtime, run, inputs, outputs, _float_ops(subgraphs), notes, batch_size, main.interface)
+    notes = [*(note for lowering in (main, *bodies) for note in lowering.notes), *_notes(source)]
+    return Artifact(content, runtime, run, inputs, outputs, _float_ops(subgraphs), notes, batch_size, interface)
 
 
 def _float_ops(subgraphs: list[Subgraph]) -> list[FloatOp]:
     ops = [op for subgraph in subgraphs for op in subgraph.ops if op.kind not in _NO_ARITHMETIC]
-    floats = [op for op in ops if any(tensor and tensor.is_float for tensor in op.inputs + op.outputs)]
+    floats = [op for op in ops if any(tensor.is_float for tensor in op.inputs + op.outputs)]
     return [FloatOp(layer, op.kind) for op in floats for layer in op.layers]
 
 
-def _notes(source: Source, trained: Trained) -> list[Note]:
+def _notes(source: Source) -> list[Note]:
     weights = [rounding for rounding in source.roundings.values() if rounding.quantizer.role == "weight"]
-    groups = {
-        "the converter merged or split the weights, so they are not stored on their own grid": [
-            rounding for rounding in weights if rounding not in trained.found
-        ],
-        "a weight is -128, which TFLite's specification excludes and some ARM kernels overflow on": [
-            rounding for rounding in weights if rounding.grid.integers(rounding.values).min() == -128
-        ],
-    }
-    return [Note(", ".join(dict.fromkeys(r.layer for r in group)), text) for text, group in groups.items() if group]
+    layers = dict.fromkeys(r.layer for r in weights if r.grid.integers(r.values).min() == -128)
+    text = "a weight is -128, which TFLite's specification excludes and some ARM kernels overflow on"
+    return [Note(", ".join(layers), text)] if layers else []
