@@ -44,6 +44,16 @@ def test_the_calls_of_a_functional_model():
     assert _internals.functional_of(dense) is None
 
 
+def test_a_graph_converts_to_tflite():
+    from ai_edge_litert.interpreter import Interpreter
+
+    graph_def, (x,), outputs = _internals.frozen_graph(tf.function(tf.exp).get_concrete_function(tf.TensorSpec([2])))
+    interpreter = Interpreter(
+        model_content=_internals.tflite_from_graph(graph_def, [tf.TensorSpec([2], name=x)], outputs)
+    )
+    assert [list(port["shape"]) for port in interpreter.get_output_details()] == [[2]]
+
+
 def test_a_wrapper_can_stand_first_in_a_sequential_model():
     wrapper = L.Identity()
     _internals.pass_on_input_shape(L.Dense(2, input_shape=(3,)), wrapper)

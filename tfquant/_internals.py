@@ -121,6 +121,16 @@ def frozen_graph(function: Any) -> tuple[Any, list[str], list[str]]:
     return frozen.graph.as_graph_def(), [x.name for x in frozen.inputs], [y.name for y in frozen.outputs]
 
 
+def tflite_from_graph(graph_def: tf.compat.v1.GraphDef, inputs: list[tf.TensorSpec], outputs: list[str]) -> bytes:
+    """The native half of `TFLiteConverter`. Its Python half would unpack and repack the result three times."""
+    from tensorflow.lite.python.convert import convert_graphdef
+
+    named = [tf.TensorSpec(None, name=name) for name in outputs]
+    return convert_graphdef(
+        graph_def, inputs, named, allow_custom_ops=True, target_ops={tf.lite.OpsSet.TFLITE_BUILTINS}
+    )
+
+
 class Substitution(keras.StatelessScope):
     """A scope in which some variables read as other tensors, and all else works as it does outside.
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 from flatbuffers import flexbuffers
 
+from tfquant import _internals
 from tfquant.errors import TfquantError, summary
 from tfquant.exporting.source import Rounding, Source
 from tfquant.exporting.tflite.editor import Op, Subgraph, read
@@ -18,7 +19,7 @@ MARKER = "Print"
 """Stands for an activation's quantizer. It has a side effect, so the converter neither moves nor folds it."""
 
 
-def convert(source: Source, batch_size: int | None) -> tuple[list[Subgraph], dict[Op, Rounding | None]]:
+def convert(source: Source, batch_size: int | None) -> tuple[list[Subgraph], dict[Op, Rounding]]:
     """The model in float, with its weights on their grids, and what each `MARKER` in it rounds to."""
     roundings = [None, *source.roundings.values()]
     numbers = {rounding: number for number, rounding in enumerate(roundings)}
@@ -38,11 +39,13 @@ def convert(source: Source, batch_size: int | None) -> tuple[list[Subgraph], dic
 
     specs = source.signature(batch_size), [tf.TensorSpec(values.shape) for values in trained.values()]
     traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+    graph_def, inputs, outputs = _internals.frozen_graph(traced)
+    ports = [tf.TensorSpec.from_spec(spec, name) for spec, name in zip(tf.nest.flatten(specs), inputs, strict=True)]
+    if any((y.shape.rank or 0) > 5 for op in traced.graph.get_operations() for y in op.outputs):
+        _fence_products(graph_def)
     try:
         with quiet():
-            converter = tf.lite.TFLiteConverter.from_concrete_functions([traced])
-            converter.allow_custom_ops = True
-            subgraphs = read(converter.convert())
+            subgraphs = read(_internals.tflite_from_graph(graph_def, ports, outputs))
     except Exception as error:  # The converter's errors share no base class.
         layer, cause = source.layer_of(str(error)), re.search(r"error: (?!.*loc\()(.+)", str(error))
         raise TfquantError(
@@ -60,7 +63,18 @@ def convert(source: Source, batch_size: int | None) -> tuple[list[Subgraph], dic
         missing = ", ".join(dict.fromkeys(f"{op.layers[0]} uses {op.kind}" for op in unknown))
         raise TfquantError(f"{missing}, which TFLite does not have for these inputs. Replace that layer.")
     messages = {op: flexbuffers.Loads(op.fields.customOptions.tobytes()) for op in ops if op.kind == MARKER}
-    return subgraphs, {op: roundings[int(options["message"])] for op, options in messages.items()}
+    markers = {op: rounding for op, options in messages.items() if (rounding := roundings[int(options["message"])])}
+    for subgraph in subgraphs:
+        subgraph.rewrite(lambda op: op.inputs[0] if op.kind == MARKER and op not in markers else None)
+    return subgraphs, markers
+
+
+def _fence_products(graph_def: tf.compat.v1.GraphDef) -> None:
+    """The converter merges a matrix product with the reshapes around it, even past the five axes that it allows."""
+    for product in [node for node in graph_def.node if node.op == "MatMul"]:
+        fence = graph_def.node.add(name=product.name, op=MARKER, input=[f"{product.name}_fenced"])
+        fence.attr["T"].type, fence.attr["message"].s, product.name = product.attr["T"].type, b"0", fence.input[0]
+        fence.attr["U"].list.SetInParent()
 
 
 def _name_by_layer(subgraphs: list[Subgraph], source: Source) -> None:

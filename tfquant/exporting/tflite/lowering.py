@@ -26,7 +26,7 @@ class Lowering:
     """Rewrites one subgraph in place."""
 
     graph: Subgraph
-    markers: Mapping[Op, Rounding | None]
+    markers: Mapping[Op, Rounding]
     pack: bool
     notes: list[Note] = field(default_factory=list)
     interface: dict[str, QuantizedType] = field(default_factory=dict)
@@ -52,8 +52,7 @@ class Lowering:
     def _lower(self, op: Op) -> Operand | None:
         op.inputs = [self._convert(x, self._targets[x]) if x.grid and x.dtype == "uint8" else x for x in op.inputs]
         if op in self.markers:
-            rounding = self.markers[op]
-            return self._convert(op.inputs[0], activation_type(rounding)) if rounding else op.inputs[0]
+            return self._convert(op.inputs[0], activation_type(self.markers[op]))
         if op.kind not in ("SHAPE", "ARG_MAX", "ARG_MIN") and not self._make_integer(op):
             op.inputs = [self._convert(x, None) for x in op.inputs]
         return None
