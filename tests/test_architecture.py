@@ -1,8 +1,14 @@
 import ast
+import graphlib
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
+
+from tfquant.graph.target import TARGETS
 
 ROOT = Path(__file__).parents[1]
 
@@ -61,3 +67,26 @@ tf.config.threading.set_intra_op_parallelism_threads(3)  # Raises once TensorFlo
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout.strip()) == (0, "[]"), done.stderr[-2000:]
+
+
+@pytest.mark.parametrize("target", [target for target in TARGETS.values() if target.name], ids=lambda x: x.name)
+def test_only_its_own_folder_names_a_target(target):
+    home = Path(inspect.getfile(type(target)))
+    home = home.parent if home.name == "__init__.py" else home
+    allowed = (home, ROOT / "tfquant/targets/__init__.py", *(ROOT / "tfquant/compat").glob("vitis*"))
+    name = re.compile(target.name.replace("-", "[-_ ]?"), re.IGNORECASE)
+    users = [path for path, _ in modules() if name.search(path.read_text(encoding="utf-8"))]
+    assert users
+    assert [path for path in users if not any(map(path.is_relative_to, allowed))] == []
+
+
+def test_no_module_imports_itself_through_others():
+    def name_of(path):
+        return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+    paths = {name_of(path): path for path, _ in modules()}
+    imports = {
+        name: {each if each in paths else each.rpartition(".")[0] for each in imports_of(path)} & paths.keys() - {name}
+        for name, path in paths.items()
+    }
+    graphlib.TopologicalSorter(imports).prepare()

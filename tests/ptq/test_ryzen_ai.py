@@ -14,7 +14,7 @@ import tfquant
 from tests.models import as_if_trained, normal, small_cnn
 from tfquant import Recipe, Rule, TfquantWarning
 from tfquant.graph import quantizers_in, read_record
-from tfquant.layers.npu import NpuHardSigmoid, pool_factor
+from tfquant.targets.ryzen_ai.layers import NpuHardSigmoid, pool_factor
 
 IMAGES = normal(32, 8, 8, 1)
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
@@ -128,7 +128,7 @@ def test_a_model_that_forces_the_limits(tmp_path, monkeypatch):
     assert broken_limits(tmp_path / "model.onnx") == []
     np.testing.assert_array_equal(run_file(tmp_path / "model.onnx", IMAGES), quantized(IMAGES))
 
-    monkeypatch.setattr("tfquant.ptq.npu_limits._limits", lambda graph: [])
+    monkeypatch.setattr("tfquant.targets.ryzen_ai.limits._limits", lambda graph: [])
     tfquant.export(tfquant.quantize(model, IMAGES, "ryzen-ai"), tmp_path / "unlimited.onnx")
     kinds = {name.split("/")[1].split("_")[0] for name in broken_limits(tmp_path / "unlimited.onnx")}
     assert kinds == {"Conv", "Add", "HardSigmoid"}

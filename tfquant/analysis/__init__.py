@@ -1,6 +1,6 @@
 """What each layer becomes, where the accuracy went, and how many bits each layer needs."""
 
-from tfquant.analysis.comparing import compare
+from tfquant.analysis.comparison import compare
 from tfquant.analysis.inspection import inspect
 from tfquant.analysis.searching import search
 

@@ -28,7 +28,7 @@ def for_weights(unit: Unit, record: Record) -> Advice:
     precision = next(filter(None, (precision for _, precision in unit.weights)), None)
     if precision is None or record.recipe is None:
         return Advice("its weights are too coarse", None)
-    if precision.is_calibrated and precision.granularity == "tensor" and not record.target and unit.kind != "Embedding":
+    if precision.is_calibrated and precision.granularity == "tensor" and not record.target.name and unit.kind != "Embedding":
         return Advice("all its channels share one scale", Rule(name=unit.name, weight={"granularity": "channel"}))
     wider = "int8_narrow" if precision.is_integer and precision.format.bits < 8 else FLOAT
     return Advice(f"{precision.format.name} is too coarse for its weights", Rule(name=unit.name, weight=wider))
@@ -52,7 +52,7 @@ def for_activations(unit: Unit, activation: Activation, record: Record, float_gr
 
 
 def _joins(node: Node) -> bool:
-    return len(node.inputs[: node.config.inputs]) > 1
+    return len(node.operands) > 1
 
 
 def _diagnose(unit: Unit, activation: Activation) -> tuple[str, SettingsLike | None]:

@@ -1,134 +1,164 @@
-"""What `compare` found."""
+"""`compare`: where the accuracy went."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
-from tfquant.analysis import charts
-from tfquant.analysis.display import Result, Table, decibels, percent, printable, render
-from tfquant.analysis.scoring import Score
-from tfquant.files import PathLike, replacing
-from tfquant.graph import Note
+import keras
+import numpy as np
+
+from tfquant.analysis import advice
+from tfquant.analysis.results import Comparison, Distribution, Error, Finding, LayerComparison
+from tfquant.analysis.inspection import activation_format, average_bits, weight_format
+from tfquant.analysis.measuring import Activation, Measurements, is_full, weighted_nodes
+from tfquant.analysis.scoring import Scorer, with_labels
+from tfquant.analysis.twins import Probe, Twins, add_outputs, sqnr_of, worst_sqnr
+from tfquant.analysis.units import Unit, bytes_of, units_of
+from tfquant.data import batches
+from tfquant.errors import TfquantError
+from tfquant.graph import Graph, Note, Record, example_for, quantizers_in, trace, trace_quantized
+from tfquant.loading import as_model
 from tfquant.metrics import Gap
-from tfquant.recipe import Rule
+from tfquant.progress import progress
+
+_BINS = 64
+_MOST_FINDINGS = 5
+# A cause is worth a rule if it is at least this large, relative to the largest.
+_WORTH_A_RULE = 0.2
+
+Noises = dict[tuple[Unit, str], float]
+"""By layer and role, the noise that it alone causes at the output."""
 
 
-class Distribution(NamedTuple):
-    """The counts of the float values in equal bins from `low` to `high`."""
+def compare(
+    model: Any,
+    quantized: Any,
+    data: Any,
+    labels: Any = None,
+    *,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    metric: Any = None,
+) -> Comparison:
+    """Measures the error of `quantized` in each layer and end to end, and suggests rules for the worst layers.
 
-    low: float
-    high: float
-    counts: list[int]
+    >>> result = compare(model, quantized, images)
+    >>> better = quantize(model, images, recipe.with_rules(*result.suggestions))
+
+    Args:
+        model: The float model, or its path.
+        quantized: The model that was made from it, or its path.
+        data: Inputs of any kind that `quantize` takes, with or without labels. They are read once.
+        labels: An array of labels for the first output, if `data` has none.
+        steps: The most batches to take from `data`.
+        batch_size: Samples to run at once.
+        metric: A Keras metric, its name or a function. By default accuracy, or else the mean squared error.
+    """
+    model, quantized = as_model(model), as_model(quantized)
+    _check_roles(model, quantized)
+    example, data = example_for(model, data)
+    source, (grids, record) = trace(model, example), trace_quantized(quantized, example)
+    graph = grids.graph
+    if _interface(source) != _interface(graph):
+        raise TfquantError("The models differ in their inputs or outputs. Pass the model that was quantized.")
+    units, twins = units_of(grids), Twins(graph, record.recipe, model, example)
+
+    stream = batches(data, graph.inputs, steps=steps, batch_size=batch_size)
+    if labels is not None:
+        stream = with_labels(stream, labels, uses_all=steps is None)
+    gaps = {name: Gap() for name in graph.output_names}
+    measured, scorer, samples = Measurements(twins, units), Scorer(metric), 0
+    sample: list[list[np.ndarray]] = []
+    for batch in progress(stream, "Comparing"):
+        references, outputs = source.run(batch.inputs), measured.add(batch.inputs)
+        add_outputs(gaps.values(), references, outputs)
+        if batch.labels is not None:
+            scorer.add(batch.labels, references[0], outputs[0])
+        samples += batch.size
+        sample += [] if is_full(sample) else [batch.inputs]
+    if metric is not None and scorer.score is None:
+        raise TfquantError("A metric needs labels. Pass labels=, or data that has them.")
+
+    noises = _sensitivities(twins, units, sample)
+    by_hand = Note(quantized.name, "it records no recipe, so each layer is compared with its own unrounded weights")
+    return Comparison(
+        model=model.name,
+        samples=samples,
+        sensitivity_samples=sum(len(inputs[0]) for inputs in sample),
+        sqnr=worst_sqnr(gaps.values()),
+        agreement=min((gap.agreement for gap in gaps.values() if gap.agreement is not None), default=None),
+        outputs=gaps,
+        metric=scorer.score,
+        bytes=sum(unit.bytes for unit in units),
+        float_bytes=bytes_of(model.weights),
+        average_bits=average_bits(units),
+        layers=[_layer(unit, measured, noises) for unit in units],
+        findings=_findings(noises, measured, record),
+        notes=list(record.notes) if record.recipe else [by_hand],
+    )
 
 
-class Error(NamedTuple):
-    """What a layer's weights, or its activations, cause when all else is float."""
-
-    sqnr: float
-    """At the layer."""
-    output_sqnr: float
-    """At the model's output."""
-    share: float
-    """Of the output noise, summed over all layers and roles."""
+def _check_roles(model: keras.Model, quantized: keras.Model) -> None:
+    if quantizers_in(model) or not quantizers_in(quantized):
+        raise TfquantError("compare takes the float model first and the quantized one second. Check the two.")
+    if not all(quantizer.is_calibrated for quantizer in quantizers_in(quantized)):
+        raise TfquantError(f"Model {quantized.name!r} has no ranges yet. Calibrate or train it first.")
 
 
-@dataclass(frozen=True)
-class LayerComparison:
-    """None stands for what the layer does not have."""
-
-    name: str
-    kind: str
-    weight: str | None
-    activation: str | None
-    accumulated_sqnr: float | None
-    weights: Error | None
-    activations: Error | None
-    range: tuple[float, float] | None
-    clipped: float | None
-    grid_used: float | None
-    distribution: Distribution | None
-
-    @property
-    def share(self) -> float:
-        return sum(error.share for error in (self.weights, self.activations) if error)
+def _interface(graph: Graph) -> list[Any]:
+    return [len(graph.flat_inputs), *(tensor.shape[1:] for tensor in graph.flat_outputs)]
 
 
-class Finding(NamedTuple):
-    """One of the largest causes of error. `rule` is None if no rule would help."""
+def _sensitivities(twins: Twins, units: list[Unit], sample: list[list[np.ndarray]]) -> Noises:
+    causes = {(unit, "weight"): weighted_nodes(unit) for unit in units}
+    causes |= {(unit, "activation"): unit.rounders for unit in units}
+    order = sorted(filter(causes.get, causes), key=lambda cause: twins.graph.nodes.index(causes[cause][0]))
+    probe = Probe(twins, sample)
+    return {
+        cause: probe.noise(dict.fromkeys(causes[cause], twins.alone))
+        for cause in progress(order, "Measuring sensitivity", len(order))
+    }
 
-    layer: str
-    role: str
-    share: float
-    reason: str
-    rule: Rule | None
+
+def _layer(unit: Unit, measured: Measurements, noises: Noises) -> LayerComparison:
+    def error(role: str, sqnr: float | None) -> Error | None:
+        noise = noises.get((unit, role), 0)
+        return None if sqnr is None else Error(sqnr, sqnr_of(noise), noise and noise / sum(noises.values()))
+
+    activation, accumulated = measured.worst_activation(unit), measured.accumulated.get(unit.output)
+    usage = activation.usage if activation else None
+    return LayerComparison(
+        name=unit.name,
+        kind=unit.kind,
+        weight=weight_format(unit),
+        activation=activation_format(unit),
+        accumulated_sqnr=accumulated.sqnr if accumulated else None,
+        weights=error("weight", measured.weight_sqnr(unit)),
+        activations=error("activation", usage.gap.sqnr if usage else None),
+        range=usage.range if usage else None,
+        clipped=usage.clipped if usage else None,
+        grid_used=usage.grid_used if usage else None,
+        distribution=_distribution(activation) if activation else None,
+    )
 
 
-@dataclass(frozen=True, repr=False)
-class Comparison(Result):
-    """SQNR is in dB. `sqnr` and `agreement` are those of the worst output."""
+def _distribution(activation: Activation) -> Distribution:
+    """Over both the values and the range, so that either one's excess shows."""
+    histogram = activation.histogram
+    low, high = activation.usage.range or (0.0, 0.0)
+    values, counts = histogram.points()
+    counts, edges = np.histogram(values, _BINS, (min(low, histogram.min), max(high, histogram.max)), weights=counts)
+    # Large tensors are sampled, which may miss the very outliers that matter.
+    counts = np.maximum(counts, np.histogram([histogram.min, histogram.max], edges)[0] > 0)
+    return Distribution(float(edges[0]), float(edges[-1]), counts.astype(int).tolist())
 
-    model: str
-    samples: int
-    sensitivity_samples: int
-    sqnr: float
-    agreement: float | None
-    outputs: dict[str, Gap]
-    metric: Score | None
-    bytes: int
-    float_bytes: int
-    average_bits: float | None
-    layers: list[LayerComparison]
-    findings: list[Finding]
-    notes: list[Note]
 
-    @property
-    def worst(self) -> list[LayerComparison]:
-        """The layers that cause any error, the worst first."""
-        return sorted((layer for layer in self.layers if layer.share), key=lambda layer: -layer.share)
-
-    @property
-    def suggestions(self) -> list[Rule]:
-        """The findings' rules, for `Recipe.with_rules`."""
-        return [finding.rule for finding in self.findings if finding.rule]
-
-    def save(self, path: PathLike) -> None:
-        """Writes one HTML page that needs no other file."""
-        with replacing(path) as draft:
-            draft.write_text(self._html("page"), encoding="utf-8")
-
-    def _repr_html_(self) -> str:
-        return self._html("comparison")
-
-    def __str__(self) -> str:
-        lines = [f"{self.model}, on {self.samples:,} samples:"]
-        lines += [f"  {name}: {gap}" for name, gap in self.outputs.items()]
-        if self.metric:
-            lines.append(
-                f"  {self.metric.name}: {self.metric.quantized:.4g}, from {self.metric.reference:.4g} in float"
-            )
-        lines.append(f"  {self.bytes:,} bytes, from {self.float_bytes:,} in float")
-        for finding in self.findings:
-            lines.append(f"{finding.layer} causes {finding.share:.0%} of the error: {finding.reason}.")
-            lines += [f"  Try {finding.rule}"] if finding.rule else []
-        lines += [f"Note on {note}" for note in self.notes]
-        legend = "SQNR in dB. 'Alone' quantizes only that part, and gives the SQNR at the layer / at the output."
-        return "\n".join([str(self._table()), legend, "", *map(printable, lines)])
-
-    def _table(self) -> Table:
-        def alone(error: Error | None) -> str:
-            return f"{decibels(error.sqnr)} / {decibels(error.output_sqnr):>4}" if error else ""
-
-        rows = [
-            [
-                *(x.name, x.weight or "", x.activation or "", decibels(x.accumulated_sqnr)),
-                *(alone(x.weights), alone(x.activations), percent(x.clipped, 2), percent(x.grid_used, 0)),
-                percent(x.share or None),
-            ]
-            for x in self.layers
-        ]
-        header = "Layer,Weight,Activation,Accumulated,Weights alone,Activations alone,Clipped,Grid used,Error share"
-        return Table(header.split(","), rows, words=3)
-
-    def _html(self, template: str) -> str:
-        histograms = [charts.histogram(layer) for layer in self.worst if layer.distribution]
-        chart = charts.sensitivity([layer for layer in self.layers if layer.weights or layer.activations])
-        return render(template, result=self, table=self._table(), chart=chart, histograms=histograms)
+def _findings(noises: Noises, measured: Measurements, record: Record) -> list[Finding]:
+    findings = []
+    for (unit, role), noise in sorted(noises.items(), key=lambda item: -item[1])[:_MOST_FINDINGS]:
+        if noise <= _WORTH_A_RULE * max(noises.values()):
+            break
+        if role == "activation" and (activation := measured.worst_activation(unit)):
+            reason, rule = advice.for_activations(unit, activation, record, measured.twins.float_graph)
+        else:
+            reason, rule = advice.for_weights(unit, record)
+        findings.append(Finding(unit.name, role, noise / sum(noises.values()), reason, rule))
+    return findings

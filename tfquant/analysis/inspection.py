@@ -8,8 +8,9 @@ import keras
 
 from tfquant.analysis.display import Result, Table, printable, render
 from tfquant.analysis.units import Unit, bits_of, bytes_of, folded_into, units_of
-from tfquant.graph import Graph, Note, Record, is_float, place_quantizers, prepare, quantizers_in, read_record, trace
+from tfquant.graph import Annotations, Node, Note, Record, annotate, is_float, quantizers_in, trace_quantized
 from tfquant.loading import as_model
+from tfquant.ptq.stages import plan
 from tfquant.recipe import FLOAT, Precision, Recipe, RecipeLike, as_recipe
 
 
@@ -72,8 +73,8 @@ def inspect(model: Any, recipe: RecipeLike = "int8") -> Inspection:
     """
     model, recipe = as_model(model), as_recipe(recipe)
     is_quantized = bool(quantizers_in(model))
-    graph, record = (trace(model), read_record(model)) if is_quantized else plan(model, recipe)
-    units = units_of(graph, record)
+    grids, record = trace_quantized(model) if is_quantized else _planned(model, recipe)
+    units = units_of(grids)
     return Inspection(
         model.name,
         [_layer_plan(unit, record) for unit in units],
@@ -84,11 +85,9 @@ def inspect(model: Any, recipe: RecipeLike = "int8") -> Inspection:
     )
 
 
-def plan(model: keras.Model, recipe: Recipe, example: Any = None) -> tuple[Graph, Record]:
-    """The quantized graph and its record, without any calibration."""
-    graph = prepare(model, recipe, example)
-    place_quantizers(graph, recipe)
-    return trace(graph.to_model()), Record(recipe, tuple(graph.notes), origins=graph.origins)
+def _planned(model: keras.Model, recipe: Recipe) -> tuple[Annotations, Record]:
+    graph = plan(model, recipe).graph
+    return annotate(graph), Record.of(graph, recipe)
 
 
 def average_bits(units: list[Unit]) -> float | None:
@@ -116,20 +115,20 @@ def _layer_plan(unit: Unit, record: Record) -> LayerPlan:
     return LayerPlan(unit.name, unit.kind, *formats, folded_into(unit), unit.fused, unit.bytes, reason)
 
 
-def _has_bias(node: Any) -> bool:
+def _has_bias(node: Node) -> bool:
     return node.layer.folded_weights()[1] is not None
 
 
-def _rounds_bias(node: Any) -> bool:
+def _rounds_bias(node: Node) -> bool:
     """A derived scale needs integers in both the input and the weights."""
     bias, weight = node.layer.bias_precision, node.layer.weight_precision
     return bool(bias and (bias.scale != "derived" or ("input_scale" in node.kwargs and weight and weight.is_integer)))
 
 
 def _float_reason(unit: Unit, record: Record) -> str:
-    names = {unit.name, *(node.name for node in unit.nodes)}
-    if noted := [note.text for note in record.notes if note.layer in names and "float" in note.text]:
-        return noted[0]
+    for name in (unit.name, *(node.name for node in unit.nodes)):
+        if name in record.reasons:
+            return record.reasons[name]
     config = unit.nodes[-1].config
     if unit.precision:
         return "its weights stay float, since the recipe gives them no format"

@@ -21,8 +21,8 @@ from tfquant.ptq.preview import Channels
 
 @dataclass
 class _Pair:
-    exact: Any
-    actual: Any
+    exact: tf.Tensor
+    actual: tf.Tensor
 
 
 class Activation:
@@ -32,7 +32,7 @@ class Activation:
         self.node, self.usage, self.histogram = node, Usage(node.layer.grid()), Histogram()
         self.channels: Channels | None = None
 
-    def add(self, x: Any) -> None:
+    def add(self, x: tf.Tensor) -> None:
         try:
             self.histogram.add(x)
         except FloatingPointError:

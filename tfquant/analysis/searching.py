@@ -9,18 +9,18 @@ import keras
 import numpy as np
 
 from tfquant.analysis.assignment import choose, total
-from tfquant.analysis.inspection import plan
 from tfquant.analysis.twins import add_outputs, noise_of, worst_sqnr
 from tfquant.analysis.units import Unit, bits_of, units_of
 from tfquant.analysis.widths import measure_widths, weight_format
 from tfquant.data import Batch, batches
 from tfquant.errors import TfquantError
 from tfquant.formats.base import is_whole
-from tfquant.graph import example_for, trace
+from tfquant.graph import annotate, example_for, trace
 from tfquant.layers import ChannelScale
 from tfquant.loading import as_model
 from tfquant.metrics import Gap
 from tfquant.ptq import quantize
+from tfquant.ptq.stages import plan
 from tfquant.recipe import Recipe, RecipeLike, Rule, as_recipe
 
 _ANY_WIDTH = (2, 3, 4, 5, 6, 7, 8)
@@ -62,8 +62,8 @@ def search(
     widths = _widths(bits, _ANY_WIDTH if max_bytes is None else _STORED_WIDTHS)
     model, base = as_model(model), as_recipe(recipe)
     example, data = example_for(model, data)
-    graph, record = plan(model, base, example)
-    units = units_of(graph, record)
+    graph = plan(model, base, example).graph
+    units = units_of(annotate(graph))
     free = list(filter(_is_free, units))
     if not free:
         raise TfquantError(f"The recipe gives no layer of {model.name!r} integer weights. Start from one like 'int8'.")

@@ -9,10 +9,11 @@ import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.errors import TfquantError
-from tfquant.graph import Graph, Node, Record, Tensor, prepare, quantizers_in
+from tfquant.graph import Graph, Node, Tensor, prepare, quantizers_in
 from tfquant.graph.graph import Runner
 from tfquant.layers import Quantizer, QuantizeWrapper, intercept
 from tfquant.metrics import Gap
+from tfquant.recipe import Recipe
 
 
 class Twins:
@@ -21,17 +22,17 @@ class Twins:
     Equalization scales channels between two layers. `exact` and `alone` both take and give unscaled values.
     """
 
-    def __init__(self, graph: Graph, record: Record, model: keras.Model, example: Any) -> None:
+    def __init__(self, graph: Graph, recipe: Recipe | None, model: keras.Model, example: Any) -> None:
         self.graph = graph
-        self.float_graph = prepare(model, record.recipe, example) if record.recipe else None
+        self.float_graph = prepare(model, recipe, example) if recipe else None
         self._twins = _match(graph, self.float_graph) if self.float_graph else {}
         # Quantizers that were placed by hand have no twin, and are switched off instead.
         self._untwinned = {node for node in graph.nodes if node not in self._twins and quantizers_in(node.layer)}
         self._gains: dict[Tensor, np.ndarray] = {}
         for node in graph.nodes:
             if isinstance(node.layer, QuantizeWrapper):
-                if node.name in record.gains:
-                    self._gains[node.outputs[0]] = np.array(record.gains[node.name], np.float32)
+                if node.name in graph.gains:
+                    self._gains[node.outputs[0]] = np.array(graph.gains[node.name], np.float32)
             elif node.inputs and node.inputs[0] in self._gains:
                 self._gains[node.outputs[0]] = self._gains[node.inputs[0]]
 
@@ -55,10 +56,10 @@ class Twins:
         first, *rest = keras.tree.flatten(outputs)
         return [self.unscaled(node.outputs[0], first), *rest]
 
-    def scaled(self, tensor: Tensor, x: Any) -> Any:
+    def scaled(self, tensor: Tensor, x: tf.Tensor) -> Any:
         return _with_mask(x * self._gains[tensor], x) if tensor in self._gains else x
 
-    def unscaled(self, tensor: Tensor, x: Any) -> Any:
+    def unscaled(self, tensor: Tensor, x: tf.Tensor) -> Any:
         return _with_mask(x / self._gains[tensor], x) if tensor in self._gains else x
 
 
@@ -140,6 +141,6 @@ def _match(graph: Graph, float_graph: Graph) -> dict[Node, Node]:
     return twins
 
 
-def _with_mask(y: Any, source: Any) -> Any:
+def _with_mask(y: tf.Tensor, source: tf.Tensor) -> Any:
     _internals.set_mask(y, _internals.get_mask(source))
     return y

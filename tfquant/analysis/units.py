@@ -1,15 +1,15 @@
 """A quantized graph, regrouped into the layers that the user knows."""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tfquant import _internals
-from tfquant.graph import Graph, Node, Record, Tensor, is_float
+from tfquant.formats.shapes import count_blocks
+from tfquant.graph import Annotations, Node, Tensor
+from tfquant.graph.annotation import rounds
 from tfquant.layers import Quantizer, QuantizeWrapper
 from tfquant.recipe import Precision
 from tfquant.registry import bias_of, weights_of
@@ -52,35 +52,25 @@ def bytes_of(variables: list[keras.Variable]) -> int:
     return sum(math.prod(variable.shape) * tf.as_dtype(variable.dtype).size for variable in variables)
 
 
-def units_of(graph: Graph, record: Record) -> list[Unit]:
+def units_of(grids: Annotations) -> list[Unit]:
     """In running order. A model's input is among them if it is rounded."""
+    graph = grids.graph
     units = {x.name: Unit(x.name, "InputLayer", x) for x in graph.flat_inputs}
-    rounders = [node for node in graph.nodes if isinstance(node.layer, Quantizer) and node.layer.precision]
-    producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
-    # A ReLU that the rounding could not replace is still a node, but the runtime fuses it all the same.
-    hosts = {producers.get(node.inputs[0]): _sources(node) for node in rounders}
-    grids, joins, readers = _follow_grids(graph, rounders)
-
-    def unit_for(name: str, node: Node) -> Unit:
-        layer = node.layer.layer if isinstance(node.layer, QuantizeWrapper) else node.layer
-        name, kind = record.origins.get(name, (name, getattr(layer, "kind", type(layer).__name__)))
-        unit = units.setdefault(name, Unit(name, kind, node.outputs[0]))
-        unit.output = node.outputs[0]
-        unit.precision = grids[unit.output][0].layer.precision if unit.output in grids else None
-        return unit
-
     for node in graph.nodes:
-        if not isinstance(node.layer, Quantizer):
-            unit_for(hosts[node][0] if node.name in hosts.get(node, ()) else node.name, node).nodes.append(node)
-        elif node.layer.precision:
-            unit, merged = unit_for(_sources(node)[0], node), _sources(node)[1:]
-            parts = (name.removeprefix(f"{unit.name}_") if name in record.origins else name for name in merged)
+        if isinstance(node.layer, Quantizer) and not rounds(node):
+            continue
+        origin, quantizer = grids.origin(node), grids.quantizer(node.outputs[0])
+        unit = units.setdefault(origin.name, Unit(*origin, node.outputs[0]))
+        unit.output, unit.precision = node.outputs[0], quantizer.precision if quantizer else None
+        if rounds(node):
+            parts = (name.removeprefix(f"{unit.name}_") if name in graph.origins else name for name in node.sources[1:])
             unit.fused += [name for name in parts if name not in (*unit.fused, unit.name, *folded_into(unit))]
-    for node in rounders:
-        name = joins[node].name if node in joins else _sources(node)[0]
-        unit = units[record.origins.get(name, [name])[0]]
+        else:
+            unit.nodes.append(node)
+    for node in filter(rounds, graph.nodes):
+        unit = units[grids.origin(grids.joins.get(node, node)).name]
         unit.rounders.append(node)
-        unit.readers += readers[node]
+        unit.readers += grids.readers[node]
 
     counted: set[int] = set()
     for unit in units.values():
@@ -94,35 +84,10 @@ def folded_into(unit: Unit) -> list[str]:
     return [name for name in dict.fromkeys(norms) if name != unit.name]
 
 
-def _sources(node: Node) -> tuple[str, ...]:
-    return node.layer.sources[node.kwargs.get("site", 0)] if node.layer.sources else (node.name,)
-
-
-def _follow_grids(
-    graph: Graph, rounders: list[Node]
-) -> tuple[dict[Tensor, list[Node]], dict[Node, Node], dict[Node, list[Node]]]:
-    """The rounders behind each tensor on a grid; and for each rounder, the first join to share it, and its readers."""
-    grids = {node.outputs[0]: [node] for node in rounders}
-    joins: dict[Node, Node] = {}
-    readers = defaultdict(list)
-    for node in graph.nodes:
-        if isinstance(node.layer, Quantizer):
-            continue
-        values = list(filter(is_float, node.inputs[: node.config.inputs]))
-        behind = list(dict.fromkeys(rounder for x in values for rounder in grids.get(x, ())))
-        if node.config.output != "same":
-            for rounder in behind:
-                readers[rounder].append(node)
-        elif all(x in grids for x in values) and len({rounder.layer for rounder in behind}) == 1:
-            grids.update(dict.fromkeys(node.outputs, behind))
-            joins = {**dict.fromkeys(behind if len(behind) > 1 else (), node), **joins}
-    return grids, joins, readers
-
-
-def _count_storage(unit: Unit, layer: Any, counted: set[int]) -> None:
+def _count_storage(unit: Unit, layer: keras.Layer, counted: set[int]) -> None:
     """Adds what a deployed model holds for this layer. `counted` keeps shared variables from counting twice."""
 
-    def is_new(item: Any) -> bool:
+    def is_new(item: object) -> bool:
         known = id(item) in counted
         counted.add(id(item))
         return not known
@@ -131,6 +96,9 @@ def _count_storage(unit: Unit, layer: Any, counted: set[int]) -> None:
         if isinstance(inner, QuantizeWrapper) and is_new(inner):
             weights = [weight.variable for weight in weights_of(inner.layer)]
             unit.weights += [(math.prod(w.shape), inner.weight_precision) for w in weights if is_new(w)]
+            for quantizer, weight in zip(inner.weight_quantizers, weights, strict=True):
+                if quantizer.precision and (scaler := quantizer.precision.scaler):
+                    unit.other_bytes += math.prod(count_blocks(weight.shape, quantizer.block)) * scaler.scale_bytes
             bias = inner.norm.moving_mean if inner.norm else bias_of(inner.layer)
             if bias is not None:
                 unit.other_bytes += math.ceil(math.prod(bias.shape) * bits_of(inner.bias_precision) / 8)
@@ -138,7 +106,7 @@ def _count_storage(unit: Unit, layer: Any, counted: set[int]) -> None:
         elif isinstance(inner, Quantizer) and is_new(inner):
             counted.update(map(id, inner.weights))
             if inner.has_range:
-                zero_point = math.ceil(bits_of(inner.precision) / 8) * inner.settings.zero_point
+                zero_point = 0 if inner.zero_point is None else math.ceil(bits_of(inner.precision) / 8)
                 unit.other_bytes += math.prod(inner.scale.shape) * (4 + zero_point)
     unit.weights += [(math.prod(w.variable.shape), None) for w in weights_of(layer) if is_new(w.variable)]
     unit.other_bytes += bytes_of(list(filter(is_new, layer.weights)))

@@ -12,15 +12,12 @@ from tfquant.analysis.twins import Probe, Twins
 from tfquant.analysis.units import Unit, units_of
 from tfquant.data import Batch
 from tfquant.formats import Integer
-from tfquant.graph import Node, Record, place_quantizers, prepare, trace
+from tfquant.graph import Node, annotate
 from tfquant.graph.graph import Runner
 from tfquant.layers import QuantizeWrapper
 from tfquant.progress import progress
-from tfquant.ptq.api import moments_for
-from tfquant.ptq.equalization import equalize
 from tfquant.ptq.moments import Moments
-from tfquant.ptq.preview import take_preview
-from tfquant.ptq.weights import calibrate_weights, optimize_weights
+from tfquant.ptq.stages import moments_for, plan, round_weights
 from tfquant.recipe import Recipe
 
 # From here on each further bit quarters the noise, so wider formats need no measuring.
@@ -40,19 +37,13 @@ def measure_widths(
 
     Each layer is equalized and rounded as `quantize` does it. `bits` rise.
     """
-    placed = prepare(model, recipe, example)
-    preview, stream = take_preview(placed, stream)
-    place_quantizers(placed, recipe, preview.extents)
-    graph = trace(placed.to_model())
-    if recipe.equalize:
-        equalize(placed, preview.channels)
-    record = Record(recipe, gains=placed.gains, origins=placed.origins)
-    twins, moments = Twins(graph, record, model, example), moments_for(graph)
+    graph, _, _, stream = plan(model, recipe, example, lambda _: stream)
+    twins, moments = Twins(graph, recipe, model, example), moments_for(graph)
     probe = Probe(twins, _gather(twins, stream, moments))
 
     measured = [width for width in bits if width <= _WIDEST_MEASURED] or [bits[0]]
     noise = {}
-    units = [unit for unit in units_of(graph, record) if unit.name in names]
+    units = [unit for unit in units_of(annotate(graph)) if unit.name in names]
     for unit in progress(units, "Trying bit widths", len(units)):
         row = [_noise_at(width, unit, probe, twins, moments, recipe) for width in measured]
         noise[unit.name] = row + [row[-1] / 4 ** (width - measured[-1]) for width in bits[len(measured) :]]
@@ -91,10 +82,7 @@ def _noise_at(
         weight = {**wrapper.weight_precision.to_dict(), "format": weight_format(bits)}
         trial = trials[wrapper] = QuantizeWrapper(wrapper.layer, weight, bias=None, norm=wrapper.norm, track=False)
         trial.build()
-        if wrapper in moments:
-            optimize_weights(trial, moments[wrapper], recipe)
-        else:
-            calibrate_weights(trial)
+        round_weights(trial, {trial: moments[wrapper]} if wrapper in moments else {}, recipe)
 
     def run(node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
         return twins.alone(dataclasses.replace(node, layer=trials[node.layer]), args, kwargs)

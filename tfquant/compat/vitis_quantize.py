@@ -27,7 +27,6 @@ from tfquant.layers import QuantizeWrapper
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike, Objects
 from tfquant.ptq import quantize
-from tfquant.ptq.npu_limits import meet_limits
 
 __all__ = ["VitisQuantizer", "quantize_scope"]
 
@@ -165,10 +164,8 @@ class VitisQuantizer:
         if convert_to_pof2s_quantize_strategy:
             for quantizer in quantizers_in(deployed):
                 quantizer.trainable = False
-        if read_record(deployed).target == "ryzen-ai":
-            meet_limits(graph := trace(deployed))
-            if graph.notes:
-                warn("\n".join([f"Deploying {model.name!r}:", *(f"  {note}" for note in graph.notes)]))
+        read_record(deployed).target.meet_limits(graph := trace(deployed))
+        graph.warn_of_notes(f"Deploying {model.name!r}")
         models.write_output(deployed, options, dataset)
         return deployed
 

@@ -25,7 +25,6 @@ from tfquant.graph import Copier, Graph, Note, example_for, quantizers_in, read_
 from tfquant.layers import Quantizer
 from tfquant.loading import as_model
 from tfquant.loading.frozen import is_frozen_graph
-from tfquant.ptq.npu_limits import breaks_limits, meet_limits
 
 WRITERS: dict[str, Callable[[Source, Options], Artifact]] = {
     ".onnx": write_onnx,
@@ -135,16 +134,15 @@ def open_source(model: Any, data: Any, steps: int | None) -> tuple[Source, Itera
     _check_exportable(model)
     example, data = example_for(model, data)
     is_mixed = any("16" in layer.compute_dtype for layer in _internals.all_layers(model))
-    graph = trace(Copier(float32=True)(model) if is_mixed else model, example)
-    if read_record(model).target == "ryzen-ai" and breaks_limits(graph):
-        graph = trace(Copier(float32=True)(model), example)
-        meet_limits(graph)
-        warn("\n".join([f"What is written differs from {model.name!r}:", *(f"  {note}" for note in graph.notes)]))
+    record, graph = read_record(model), trace(Copier(float32=True)(model) if is_mixed else model, example)
+    if record.target.breaks_limits(graph):
+        record.target.meet_limits(graph := trace(Copier(float32=True)(model), example))
+        graph.warn_of_notes(f"What is written differs from {model.name!r}")
     if is_mixed:
         graph.note(model.name, "it computes in 16-bit floats; the file, and the check, use float32 between the grids")
     stream = iter([_generated(graph)]) if data is None else batches(data, graph.inputs, steps=steps)
     first = next(stream)
-    return Source(graph, read_record(model), first.inputs), itertools.chain([first], stream)
+    return Source(record.restore(graph), record, first.inputs), itertools.chain([first], stream)
 
 
 def _check_exportable(model: keras.Model) -> None:
@@ -166,9 +164,8 @@ def _generated(graph: Graph) -> Batch:
     for index, tensor in enumerate(graph.flat_inputs):
         reader = readers[tensor][0] if len(readers[tensor]) == 1 else None
         if reader and isinstance(reader.layer, Quantizer) and reader.layer.has_range:
-            format, _, scale, zero_point = reader.layer.grid()
-            steps = format.min + values[index] / 2 * (format.max - format.min) - float(zero_point or 0)
-            values[index] = (steps * float(scale)).astype(values[index].dtype)
+            low, high = map(float, reader.layer.grid().ends())
+            values[index] = (low + values[index] / 2 * (high - low)).astype(values[index].dtype)
     return Batch(values)
 
 

@@ -18,7 +18,6 @@ from tfquant.exporting.source import Source
 from tfquant.files import PathLike
 from tfquant.formats import Integer
 from tfquant.graph import Node, is_float, quantizers_in
-from tfquant.graph.grids import rounders
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, intercept
 from tfquant.loading import as_model
 from tfquant.progress import progress
@@ -80,7 +79,7 @@ def _collect(source: Source) -> list[_Tensor]:
     """Runs the first batch, and keeps each weight once and each layer's output."""
     graph, activations = source.graph, []
     weights: dict[Any, _Tensor] = {}
-    on_grid, readers = rounders(graph), graph.consumers()
+    on_grid, readers = source.annotations.quantizer, graph.consumers()
     norms = {node.layer.norm.name for node in graph.nodes if getattr(node.layer, "norm", None)}
     grids: dict[Quantizer, Grid] = {}
 
@@ -96,12 +95,13 @@ def _collect(source: Source) -> list[_Tensor]:
 
     def run(node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
         def see(quantizer: Quantizer, x: Any, grid: Grid, site: int) -> Any:
-            if not isinstance(grid.format, Integer) or grid.scale is None:
+            if not isinstance(grid.format, Integer) or grid.source == "none":
                 raise TfquantError(
-                    f"The {quantizer.role} of {node.name} is in {grid.format.name}, and a dump holds integers with "
-                    "stored scales. Quantize with an integer recipe."
+                    f"The {quantizer.role} of {node.name} is in {grid.name}, and a dump holds integers with "
+                    "scales. Quantize with an integer recipe."
                 )
-            rounded, grids[quantizer] = grid.round(x), grid
+            grid = grids[quantizer] = grid.fitted(x)
+            rounded = grid.round(x)
             if quantizer.role == "activation":
                 activations.append(_Tensor(output_name(quantizer, site), None, np.asarray(rounded), grid))
             else:
@@ -117,7 +117,7 @@ def _collect(source: Source) -> list[_Tensor]:
         for y, value in zip(node.outputs, keras.tree.flatten(outputs), strict=True):
             is_rounder = isinstance(node.layer, Quantizer) and node.layer.precision
             if is_float(y) and not is_rounder and not any(rounds_for(reader, node.name) for reader in readers[y]):
-                grid = grids[on_grid[y]] if y in on_grid else None
+                grid = grids[quantizer] if (quantizer := on_grid(y)) else None
                 activations.append(_Tensor(node.name, None, np.asarray(value), grid))
         return outputs
 
@@ -163,10 +163,11 @@ def _write(tensor: _Tensor, directory: Path, stem: str, floats: bool) -> dict[st
         dtype = np.dtype(f"{'int' if grid.format.min else 'uint'}{width}")
         arrays[stem] = grid.integers(grid.round(tensor.values)).astype(dtype.newbyteorder("<"))
         scale = np.asarray(grid.scale)
-        zero_point = np.broadcast_to(0 if grid.zero_point is None else grid.zero_point, scale.shape).astype(int)
+        zero_point = np.broadcast_to(0 if grid.zero_point is None else grid.zero_point, scale.shape)
+        zero_point = zero_point if grid.scaler else zero_point.astype(int)
         entry |= {"dtype": dtype.name, "format": grid.format.name, "rounding": grid.rounding}
         entry |= {"scale": scale.ravel().tolist(), "zero_point": zero_point.ravel().tolist()}
-        entry["scale_shape"] = list(scale.shape)
+        entry |= {"scale_shape": list(scale.shape), "block": list(grid.block)}
     if floats:
         arrays[f"{stem}_float"] = tensor.values.astype("<f4")
     entry["files"] = [f"{name}{suffix}" for name in arrays for suffix in (".bin", ".txt")]

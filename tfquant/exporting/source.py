@@ -13,7 +13,8 @@ import tensorflow as tf
 
 from tfquant.data import input_names
 from tfquant.errors import TfquantError
-from tfquant.graph import Graph, Node, Record
+from tfquant.exporting.target import Target, with_files
+from tfquant.graph import Annotations, Graph, Node, Record, annotate
 from tfquant.layers import Grid, Quantizer, intercept
 
 _SCOPE = re.compile(r"tfq(\d+)_")
@@ -43,6 +44,14 @@ class Source:
     sample: list[np.ndarray]
 
     @property
+    def target(self) -> Target:
+        return with_files(self.record.target)
+
+    @cached_property
+    def annotations(self) -> Annotations:
+        return annotate(self.graph)
+
+    @property
     def input_names(self) -> list[str]:
         return input_names(self.graph.inputs)
 
@@ -66,7 +75,7 @@ class Source:
 
         def note(node: Node, quantizer: Quantizer, x: tf.Tensor, grid: Grid, site: int) -> tf.Tensor:
             rounded, is_constant = grid.round(x), quantizer.role != "activation"
-            scale, zero_point = (None if value is None else np.asarray(value) for value in grid[2:])
+            scale, zero_point = (None if value is None else np.asarray(value) for value in (grid.scale, grid.zero_point))
             layer = quantizer.sources[site][0] if quantizer.sources else node.name
             grid = grid._replace(scale=scale, zero_point=zero_point)
             found[node, quantizer] = Rounding(layer, node, quantizer, grid, rounded.numpy() if is_constant else None)
@@ -94,9 +103,7 @@ class Source:
         match = next(filter(None, map(_SCOPE.search, operation_names)), None)
         if match is None:
             return None
-        node = self.graph.nodes[int(match[1])]
-        sources = getattr(node.layer, "sources", None)
-        return sources[node.kwargs.get("site", 0)][-1] if sources else node.name
+        return self.graph.nodes[int(match[1])].sources[-1]
 
     def _run(self, inputs: list[Any], interceptor: Callable[..., tf.Tensor]) -> list[tf.Tensor]:
         numbers = {node: number for number, node in enumerate(self.graph.nodes)}

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from tfquant.errors import TfquantError
+from tfquant.graph.annotation import Annotations, annotate
 from tfquant.graph.copying import Copier
 from tfquant.graph.graph import Graph, Node, Note, Tensor, is_float
 from tfquant.graph.passes import run_passes
@@ -28,13 +29,21 @@ def prepare(model: keras.Model, recipe: Recipe, example: Any = None) -> Graph:
     return graph
 
 
+def trace_quantized(model: keras.Model, example: Any = None) -> tuple[Annotations, Record]:
+    """The annotated graph of a quantized model's own layers, and what the model remembers."""
+    record = read_record(model)
+    return annotate(record.restore(trace(model, example))), record
+
+
 __all__ = [
+    "Annotations",
     "Copier",
     "Graph",
     "Node",
     "Note",
     "Record",
     "Tensor",
+    "annotate",
     "example_for",
     "is_float",
     "place_quantizers",
@@ -42,5 +51,6 @@ __all__ = [
     "quantizers_in",
     "read_record",
     "trace",
+    "trace_quantized",
     "write_record",
 ]

@@ -4,18 +4,19 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from tfquant.errors import warn
 from tfquant.layers import Quantizer, QuantizeWrapper
 from tfquant.recipe import Site
-from tfquant.registry import AUGMENTATION, QuantizeConfig, config_for
+from tfquant.registry import QuantizeConfig, config_for
 
-Tensor = Any
-"""An edge of the graph: a `keras.KerasTensor`, used for its identity, shape and dtype."""
+Tensor: TypeAlias = keras.KerasTensor
+"""An edge of the graph, used for its identity, shape and dtype."""
 
 RENAMED = "_unquantized"
 """The suffix of a layer that had to give its name to the model's output."""
@@ -35,7 +36,7 @@ class Note(NamedTuple):
 class Node:
     """One call of a layer."""
 
-    layer: Any
+    layer: keras.Layer
     name: str
     args: tuple
     kwargs: dict[str, Any]
@@ -56,13 +57,24 @@ class Node:
         return tensors_in([*self.args, *self.kwargs.values()])
 
     @property
+    def operands(self) -> list[Tensor]:
+        """The float values that it computes with, without masks and the scale that is handed on for a bias."""
+        return [x for x in self.inputs[: self.config.inputs] if is_float(x) and x is not self.kwargs.get("input_scale")]
+
+    @property
     def names(self) -> list[str]:
         return [self.name, self.norm.name] if self.norm else [self.name]
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """For a quantizer's call: the layer that made the tensor, and then those that are fused into it."""
+        sources = getattr(self.layer, "sources", None)
+        return sources[self.kwargs.get("site", 0)] if sources else (self.name,)
 
     def run(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Runs the call for inference. Preprocessing layers would otherwise take it for training."""
         # Some augmentations draw random numbers even when they do not use them, and no file can hold that.
-        if self.config is AUGMENTATION and not kwargs.get("training") and not keras.tree.is_nested(args[0]):
+        if self.config.training_only and not kwargs.get("training") and not keras.tree.is_nested(args[0]):
             return keras.ops.cast(args[0], self.outputs[0].dtype)
         outputs = self.layer(*args, **{"training": False, **kwargs})
         return self.norm.layer(outputs) if self.norm and not isinstance(self.layer, QuantizeWrapper) else outputs
@@ -81,10 +93,12 @@ class Graph:
     output_names: list[str] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
-    names: dict[str, Any] = field(default_factory=dict)
+    names: dict[str, object] = field(default_factory=dict)
     """Each name in use, and the layer that has it."""
     gains: dict[str, list[float]] = field(default_factory=dict)
     """By layer, what equalization multiplied its output channels by."""
+    reasons: dict[str, str] = field(default_factory=dict)
+    """By layer, why it stays float."""
     origins: dict[str, tuple[str, str]] = field(default_factory=dict)
     """For each layer that a pass added, the name and class of the user's layer that it stands for."""
 
@@ -100,7 +114,16 @@ class Graph:
         if Note(layer, text) not in self.notes:
             self.notes.append(Note(layer, text))
 
-    def claim(self, layer: Any, *wishes: str) -> str:
+    def note_float(self, layer: str, text: str) -> None:
+        """A note that says why the layer stays float."""
+        self.reasons.setdefault(layer, text)
+        self.note(layer, text)
+
+    def warn_of_notes(self, heading: str) -> None:
+        if self.notes:
+            warn("\n".join([f"{heading}:", *(f"  {note}" for note in self.notes)]))
+
+    def claim(self, layer: object, *wishes: str) -> str:
         """The first wish that is free or already this layer's, or else the last with a number."""
         numbered = (f"{wishes[-1]}_{number}" for number in itertools.count(1))
         return next(name for name in itertools.chain(wishes, numbered) if self.names.setdefault(name, layer) is layer)
@@ -144,7 +167,7 @@ class Graph:
         found = {node: readers[node.outputs[0]] for node in self.nodes if len(node.outputs) == 1}
         return {node: only[0] for node, only in found.items() if len(only) == 1 and only[0] is not None}
 
-    def run(self, inputs: Iterable[Any], runner: Runner = Node.run) -> list[Any]:
+    def run(self, inputs: Iterable[Any], runner: Runner = Node.run) -> list[tf.Tensor]:
         """Computes the flat outputs from flat inputs, real or symbolic. `runner` stands in for each call."""
         tensors = (tf.convert_to_tensor(x) if isinstance(x, np.ndarray) else x for x in inputs)
         values = dict(zip(self.flat_inputs, tensors, strict=True))
@@ -180,7 +203,7 @@ class Graph:
         return keras.Model(pack(self.inputs, inputs), pack(self.outputs, outputs), name=self.name)
 
 
-def site_of(layer: Any, *names: str) -> Site:
+def site_of(layer: keras.Layer, *names: str) -> Site:
     """Without the family, which the parts of a layer do not inherit."""
     classes = [cls.__name__ for cls in type(layer).__mro__ if issubclass(cls, keras.Layer)]
     return Site(frozenset(names), frozenset([*classes, getattr(layer, "kind", classes[0])]))

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 
 import keras
 
+from tfquant.graph.annotation import Annotations
 from tfquant.graph.graph import Graph, Node, Tensor, is_float, substitute
 from tfquant.graph.ranges import Extent, Range, Use, add_use, make_quantizers, starved_by_sharing
 from tfquant.graph.recurrent import inner_sites, quantize_cells
 from tfquant.graph.roles import Roles, right_operand_roles, roles_for
 from tfquant.graph.sites import downstream, input_site, is_untrained, sites_of, untrained_nodes
+from tfquant.graph.target import TARGETS
 from tfquant.layers import Quantizer, QuantizeWrapper
-from tfquant.layers.npu import is_npu_leaky_relu
 from tfquant.recipe import Precision, Recipe, check_all_rules_match, resolve
-from tfquant.registry import activation_of, config_for, registered_class, weights_of
+from tfquant.registry import config_for, registered_class, weights_of
 
 
 def place_quantizers(graph: Graph, recipe: Recipe, extents: Mapping[Tensor, Extent] | None = None) -> None:
@@ -21,25 +22,24 @@ def place_quantizers(graph: Graph, recipe: Recipe, extents: Mapping[Tensor, Exte
     `extents` are rough ranges of the tensors, which show where sharing one would starve a tensor. None means
     that there is no data, so that training has to find the ranges.
     """
-    placer = _Placer(graph, recipe, extents or {})
-    graph.rewrite(placer.place)
-    make_quantizers(graph, list(placer.uses), calibrated=extents is not None)
+    graph.rewrite(_Placer(graph, recipe, extents or {}).place)
+    make_quantizers(graph, calibrated=extents is not None)
 
 
 class _Placer:
     def __init__(self, graph: Graph, recipe: Recipe, extents: Mapping[Tensor, Extent]) -> None:
         self.graph, self.recipe, self.extents = graph, recipe, extents
-        self.sites = sites_of(graph)
+        self.sites, self.target = sites_of(graph), TARGETS[recipe.target]
         inner = [each for node, site in self.sites.items() for each in inner_sites(node, site).values()]
         check_all_rules_match(recipe, [*self.sites.values(), *inner, *map(input_site, graph.flat_inputs)])
         self.untrained = untrained_nodes(graph) | {node for node in graph.nodes if self._is_live(node)}
         self.unsettled = downstream(graph.nodes, self.untrained)
         self.final = {tensor for tensor, readers in graph.consumers().items() if readers == [None]}
-        self.fused = {follower: node for node, follower in graph.followers().items() if self._fuses(node, follower)}
+        self.fused = {after: node for node, after in graph.followers().items() if self.target.fuses(node, after)}
+        self.hosts = set(self.fused.values())
 
-        self.uses: list[Use] = []
-        self.on_grid: dict[Tensor, Use] = {}
-        self.entries: dict[tuple[Tensor, Precision | None], Use] = {}
+        self.grids = Annotations(graph)
+        self.entries: dict[tuple[Tensor, Precision | None], Node] = {}
         self.kept_float: set[Tensor] = set()
         self.origins = {x: ([x.name], resolve(recipe, input_site(x)).get("activation")) for x in graph.flat_inputs}
         self.wrappers: dict[keras.Layer, QuantizeWrapper] = {}
@@ -55,13 +55,13 @@ class _Placer:
             self._note_float(node, roles)
             roles = output_roles = {role: roles[role] for role in ("weight", "weight_gradient") if role in roles}
 
-        values = list(filter(is_float, node.inputs[: config.inputs]))
+        values = node.operands
         if not producer:
             right = right_operand_roles(self.recipe, node, site, roles)
             moved = {x: self._prepare_input(x, node, values, roles if x is values[0] else right) for x in values}
             node.args, node.kwargs = substitute((node.args, node.kwargs), moved)
             values = [moved[x] for x in values]
-        self._wrap(node, roles, self.on_grid.get(values[0]) if values else None)
+        self._wrap(node, roles, self.grids.rounders.get(values[0], [None])[0] if values else None)
         self.graph.nodes.append(node)
 
         results = []
@@ -70,22 +70,22 @@ class _Placer:
             if is_float(y) and not producer:
                 y = self._round_gradient(y, node, roles.get("gradient"), config.output == "same")
             results.append(y)
-        if node in self.fused.values():
+        if node in self.hosts:
             return results
         pairs = zip(node.outputs, results, strict=True)
         return [self._finish(node, old, y, values, output_roles) if is_float(y) else y for old, y in pairs]
 
     def _prepare_input(self, x: Tensor, node: Node, values: list[Tensor], roles: Roles) -> Tensor:
         """Makes one input of a layer what that layer needs."""
-        use, wanted = self.on_grid.get(x), roles.get("input")
+        current, wanted = self._range(x), roles.get("input")
         if wanted and node.config.output == "same":
             wanted = None
-        if wanted and use and wanted.is_integer and use.range.precision.is_integer:
-            use.range.request(wanted)
+        if wanted and current and wanted.is_integer and current.precision.is_integer:
+            current.request(wanted)
             return x
         # Integer work starts or resumes here. Moving values is no such work, unless it joins them with others.
-        works = node.config.output != "same" or any(value in self.on_grid for value in values)
-        resumes = works and not use and "input" not in roles and x not in self.kept_float
+        works = node.config.output != "same" or any(map(self._range, values))
+        resumes = works and not current and "input" not in roles and x not in self.kept_float
         names, preferred = self.origins[x]
         precision = wanted or (resumes and roles.get("activation") and (preferred or roles["activation"]))
         if not precision:
@@ -93,12 +93,12 @@ class _Placer:
         key = (x, None if precision.is_integer else precision)
         if key not in self.entries:
             range = Range(precision, trainable=node.layer.trainable, unsettled=x in self.unsettled)
-            self.entries[key] = self._round(x, range, names, x)
+            self.entries[key] = self._round(x, range, names, x).node
         if wanted:
-            self.entries[key].range.request(wanted)
-        return self.entries[key].node.outputs[0]
+            self.entries[key].layer.request(wanted)
+        return self.entries[key].outputs[0]
 
-    def _wrap(self, node: Node, roles: Roles, source: Use | None) -> None:
+    def _wrap(self, node: Node, roles: Roles, source: Node | None) -> None:
         weight, gradient = roles.get("weight"), roles.get("weight_gradient")
         if not (node.norm or ((weight or gradient) and weights_of(node.layer))):
             return
@@ -123,8 +123,8 @@ class _Placer:
         derived = (
             wrapper.bias_precision and wrapper.bias_precision.scale == "derived" and config_for(wrapper.layer).bias
         )
-        if derived and source and source.range.precision.is_integer:
-            node.kwargs["input_scale"] = source.node.outputs[1]
+        if derived and source and source.layer.precision.is_integer:
+            node.kwargs["input_scale"] = source.outputs[1]
 
     def _round_gradient(self, y: Tensor, node: Node, precision: Precision | None, only_moves: bool) -> Tensor:
         if precision is None or only_moves:
@@ -141,18 +141,18 @@ class _Placer:
         producer, precision = self.fused.get(node), roles.get("activation")
         kind = "own" if producer else node.config.output
         if kind == "same" and len(values) == 1:
-            return self._inherit(y, values[0])
+            return self._inherit(node, y)
         if precision is None:
             self.kept_float.update([y] if "activation" in roles else [])
             return y
-        sources = [self.on_grid[x].range for x in values if x in self.on_grid]
+        sources = list(filter(None, map(self._range, values)))
         if kind == "same" and len(sources) < max(len(values), 1):
             return y
         if kind == "same" and all(range.precision.format == precision.format for range in sources):
             if self._share(node, sources):
-                return self._inherit(y, values[0])
+                return self._inherit(node, y)
             if original in self.final:
-                self.graph.note(node.name, "stays float, since it is the last layer and its inputs' ranges differ")
+                self.graph.note_float(node.name, "stays float, since it is the last layer and its inputs' ranges differ")
                 return y
 
         fixed = kind if isinstance(kind, tuple) else None
@@ -161,13 +161,13 @@ class _Placer:
             range = sources[0]
         use = self._round(y, range, self.origins[y][0], None if kind == "shared" else original)
         if producer and not node.layer.activity_regularizer:
-            use.relu, use.relu_kind = node, activation_of(node.layer)
+            use.relu = node
         return use.node.outputs[0]
 
     def _share(self, node: Node, ranges: list[Range]) -> bool:
         """Joins the ranges of a concatenation's inputs, unless that would harm one of them."""
         ranges = list(dict.fromkeys(ranges))
-        if len(ranges) > 1 and self.recipe.target != "ryzen-ai" and (starved := starved_by_sharing(ranges)):
+        if len(ranges) > 1 and not self.target.ties_joins and (starved := starved_by_sharing(ranges)):
             self.graph.note(node.name, f"its inputs' ranges stay apart, since sharing one would starve {starved[0]}")
             return False
         if len({range.fixed for range in ranges}) > 1:
@@ -176,9 +176,12 @@ class _Placer:
             ranges[0].absorb(range)
         return True
 
-    def _inherit(self, y: Tensor, x: Tensor) -> Tensor:
-        if x in self.on_grid:
-            self.on_grid[y] = self.on_grid[x]
+    def _range(self, x: Tensor) -> Range | None:
+        return self.grids.rounders[x][0].layer if x in self.grids.rounders else None
+
+    def _inherit(self, node: Node, y: Tensor) -> Tensor:
+        x = node.operands[0]
+        self.grids.add(node)
         if x in self.kept_float:
             self.kept_float.add(y)
         self.origins[y] = (self.origins[y][0], self.origins[x][1])
@@ -186,19 +189,11 @@ class _Placer:
 
     def _round(self, x: Tensor, range: Range, names: list[str], measured: Tensor | None) -> Use:
         use = add_use(self.graph, x, range, names, self.extents.get(measured))
-        self.uses.append(use)
-        self.on_grid[use.node.outputs[0]] = use
+        self.grids.add_rounder(use.node)
         self.origins[use.node.outputs[0]] = (names, None)
         if range.unsettled:
             self.unsettled.add(use.node.outputs[0])
         return use
-
-    def _fuses(self, node: Node, follower: Node) -> bool:
-        """Whether the runtime applies the follower before it rounds the node's output."""
-        if self.recipe.target == "ryzen-ai" and is_npu_leaky_relu(follower.layer):
-            return node.config.linear
-        computes = node.config.output == "own" and activation_of(node.layer) is None
-        return computes and activation_of(follower.layer) in ("relu", "relu6")
 
     def _is_live(self, node: Node) -> bool:
         if node.norm is None or not node.norm.layer.trainable or node.norm.kwargs.get("training") is False:
@@ -208,7 +203,7 @@ class _Placer:
         )
 
     def _note_float(self, node: Node, roles: Roles) -> None:
-        explained = any(note.layer == node.layer.name for note in self.graph.notes)
+        explained = node.layer.name in self.graph.reasons
         matters = any(roles.values()) or registered_class(node.layer) is None
         if matters and not explained and any(map(is_float, node.outputs)):
-            self.graph.note(node.name, f"stays float, since {node.config.reason}")
+            self.graph.note_float(node.name, f"stays float, since {node.config.reason}")

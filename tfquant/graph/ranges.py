@@ -1,13 +1,13 @@
 """Activation ranges while they are being planned, and how they become `Quantizer` layers."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import keras
 
 from tfquant.graph.graph import Graph, Node, Tensor, like
 from tfquant.layers import Quantizer
 from tfquant.recipe import Precision
+from tfquant.registry import activation_of
 
 # Sharing a range may cost the narrowest tensor two bits.
 _STARVING_RATIO = 4
@@ -20,12 +20,10 @@ class Use:
     """One tensor that is rounded to a range."""
 
     node: Node
-    """The call of the quantizer-to-be. Its outputs are the rounded tensor and the scale."""
+    """The call of the quantizer-to-be. Its layer is the `Range`, and its outputs the rounded tensor and the scale."""
     names: list[str]
-    range: "Range"
     extent: Extent | None = None
     relu: Node | None = None
-    relu_kind: str | None = None
 
 
 @dataclass(eq=False)
@@ -52,14 +50,13 @@ class Range:
         self.trainable |= other.trainable
         self.unsettled |= other.unsettled
         for use in other.uses:
-            use.range = self
+            use.node.layer = self
         self.uses += other.uses
 
 
 def add_use(graph: Graph, x: Tensor, range: Range, names: list[str], extent: Extent | None) -> Use:
-    node = Node(None, names[-1], (x,), {}, [like(x), keras.KerasTensor((), "float32")])
-    graph.nodes.append(node)
-    range.uses.append(Use(node, names, range, extent))
+    graph.nodes.append(Node(range, names[-1], (x,), {}, [like(x), keras.KerasTensor((), "float32")]))
+    range.uses.append(Use(graph.nodes[-1], names, extent))
     return range.uses[-1]
 
 
@@ -71,12 +68,12 @@ def starved_by_sharing(ranges: list[Range]) -> list[str]:
     return [name for name, width in widths.items() if 0 < width * _STARVING_RATIO < common]
 
 
-def make_quantizers(graph: Graph, uses: list[Use], *, calibrated: bool) -> None:
+def make_quantizers(graph: Graph, *, calibrated: bool) -> None:
     """Gives each planned call its layer, and drops the ReLUs that the rounding does anyway."""
     read = graph.consumers()
     order = {node: index for index, node in enumerate(graph.nodes)}
     absorbed = set()
-    for range in dict.fromkeys(use.range for use in uses):
+    for range in dict.fromkeys(node.layer for node in graph.nodes if isinstance(node.layer, Range)):
         range.uses.sort(key=lambda use: order[use.node])
         precision, activation = range.precision, _absorbed_activation(range)
         follows = precision.update == "tracked" or (range.unsettled and precision.update != "fixed")
@@ -92,7 +89,7 @@ def make_quantizers(graph: Graph, uses: list[Use], *, calibrated: bool) -> None:
         # Keras takes every call of a layer to have as many outputs as its first.
         return_scale = any(read[use.node.outputs[1]] for use in range.uses)
         for site, use in enumerate(range.uses):
-            options: dict[str, Any] = {"site": site, "return_scale": return_scale}
+            options = {"site": site, "return_scale": return_scale}
             use.node.layer, use.node.name = quantizer, name
             use.node.kwargs = {key: value for key, value in options.items() if value}
             use.node.outputs = use.node.outputs[: 1 + return_scale]
@@ -101,7 +98,7 @@ def make_quantizers(graph: Graph, uses: list[Use], *, calibrated: bool) -> None:
 
 
 def _absorbed_activation(range: Range) -> str | None:
-    kinds = {use.relu_kind for use in range.uses}
+    kinds = {use.relu and activation_of(use.relu.layer) for use in range.uses}
     # A power of two cannot end the range at exactly 6.
     if len(kinds) > 1 or not range.precision.zero_point or (kinds == {"relu6"} and range.precision.scale != "float"):
         return None

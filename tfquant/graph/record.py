@@ -1,7 +1,7 @@
 """What a quantized model remembers about how it was made."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -9,39 +9,48 @@ import keras
 
 from tfquant import _internals
 from tfquant.graph.graph import Graph, Note
+from tfquant.graph.target import TARGETS, GraphTarget
 from tfquant.layers import Quantizer, QuantizeWrapper
 from tfquant.recipe import Recipe
 
 
 class Record(NamedTuple):
-    """`recipe` is None for a float model, and for one whose quantizers were placed by hand."""
+    """`recipe` is None for a float model, and for one whose quantizers were placed by hand. `Graph` has the rest."""
 
     recipe: Recipe | None = None
     notes: tuple[Note, ...] = ()
     gains: Mapping[str, list[float]] = MappingProxyType({})
-    """By layer, what equalization multiplied its output channels by."""
-    origins: Mapping[str, Sequence[str]] = MappingProxyType({})
-    """For each layer that a pass added, the name and class of the user's layer that it stands for."""
+    origins: Mapping[str, tuple[str, str]] = MappingProxyType({})
+    reasons: Mapping[str, str] = MappingProxyType({})
+
+    @classmethod
+    def of(cls, graph: Graph, recipe: Recipe) -> "Record":
+        return cls(recipe, tuple(graph.notes), graph.gains, graph.origins, graph.reasons)
 
     @property
-    def target(self) -> str | None:
-        return self.recipe.target if self.recipe else None
+    def target(self) -> GraphTarget:
+        return TARGETS[self.recipe.target if self.recipe else None]
+
+    def restore(self, graph: Graph) -> Graph:
+        """Gives the trace of a quantized model back what placement knew."""
+        graph.gains, graph.origins, graph.reasons = dict(self.gains), dict(self.origins), dict(self.reasons)
+        return graph
 
 
 def write_record(graph: Graph, recipe: Recipe) -> None:
     layers = (node.layer for node in graph.nodes if isinstance(node.layer, Quantizer | QuantizeWrapper))
     if (first := next(layers, None)) is not None:
-        facts = {"notes": graph.notes, "gains": graph.gains, "origins": graph.origins}
-        first.record = json.dumps({"recipe": json.loads(recipe.to_json()), **facts})
+        first.record = json.dumps({**Record.of(graph, recipe)._asdict(), "recipe": json.loads(recipe.to_json())})
 
 
 def read_record(model: keras.Model) -> Record:
     for layer in _internals.all_layers(model):
         if isinstance(layer, Quantizer | QuantizeWrapper) and layer.record:
             stored = json.loads(layer.record)
-            recipe = Recipe.from_json(json.dumps(stored["recipe"]))
             notes = tuple(Note(*note) for note in stored["notes"])
-            return Record(recipe, notes, stored["gains"], stored.get("origins", {}))
+            # Format version 1 has its reasons among the notes, in these words.
+            stored.setdefault("reasons", {name: text for name, text in notes[::-1] if " float, since " in text})
+            return Record(**{**stored, "recipe": Recipe.from_json(json.dumps(stored["recipe"])), "notes": notes})
     return Record()
 
 

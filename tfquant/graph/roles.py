@@ -36,7 +36,7 @@ def is_named(recipe: Recipe, site: Site, family: str, role: str) -> bool:
     return any(family in (rule.layer or ()) for rule in rules)  # type: ignore[operator]
 
 
-def _channel_axis(layer: Any) -> int:
+def _channel_axis(layer: keras.Layer) -> int:
     if isinstance(layer, keras.layers.BatchNormalization):
         return layer.axis
     return 1 if getattr(layer, "data_format", None) == "channels_first" else -1

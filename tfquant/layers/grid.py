@@ -1,40 +1,77 @@
 """A grid: the values that one tensor may take, `scale * (q - zero_point)`."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from tfquant.formats import Format
+from tfquant.formats import Block, Format
 from tfquant.formats.fake import round_to_grid
 from tfquant.formats.rounding import power_of_two
+from tfquant.formats.shapes import BlockShape, expand_blocks, is_grouped
 from tfquant.recipe import Precision
 
 _SMALLEST_SCALE = 2.0**-40
 
+Values: TypeAlias = tf.Tensor | np.ndarray
+
 
 class Grid(NamedTuple):
-    """Scale and zero point broadcast against the tensor. None means that there is none."""
+    """A format, which values share a scale, and where the scales come from."""
 
     format: Format
     rounding: str
-    scale: Any = None
-    zero_point: Any = None
+    scale: Values = None
+    """One for each block. None if the format needs none, or if a dynamic grid has not been `fitted`."""
+    zero_point: Values = None
+    block: BlockShape = ()
+    source: Literal["stored", "fixed", "derived", "dynamic", "none"] = "stored"
+    scaler: Block | None = None
+    """What computes a dynamic grid's scales."""
 
-    def round(self, x: Any) -> tf.Tensor:
+    @property
+    def name(self) -> str:
+        return (self.scaler or self.format).name
+
+    @property
+    def is_grouped(self) -> bool:
+        return is_grouped(self.block)
+
+    def fitted(self, x: Values) -> "Grid":
+        """With the scales that a dynamic grid has for `x`. Its zero points need not be whole numbers."""
+        if self.scaler is None:
+            return self
+        x = tf.cast(x, tf.float32)
+        scale, offset = self.scaler.scales(x, block := self.scaler.block_shape(x.shape))
+        return self._replace(scale=scale, zero_point=None if offset is None else -offset / scale, block=block)
+
+    def expanded(self, like: Values) -> "Grid":
+        """With a scale and zero point that broadcast against `like`."""
+        scale, zero_point = (x if x is None else expand_blocks(x, self.block, like) for x in self[2:4])
+        return self._replace(scale=scale, zero_point=zero_point, block=())
+
+    def round(self, x: Values) -> tf.Tensor:
         """The grid's values for `x`, with no gradient. Stochastic rounding is taken as rounding to nearest."""
-        rounding = "nearest_even" if self.rounding == "stochastic" else self.rounding
-        return round_to_grid(tf.cast(x, tf.float32), self.format, rounding, self.scale, self.zero_point)
+        x, rounding = tf.cast(x, tf.float32), "nearest_even" if self.rounding == "stochastic" else self.rounding
+        if self.scaler:
+            return self.scaler.round(x, rounding)
+        return round_to_grid(x, self.format, rounding, *self.expanded(x)[2:4])
 
-    def integers(self, rounded: Any) -> np.ndarray:
+    def integers(self, rounded: Values) -> np.ndarray:
         """The whole numbers that stand for values already on the grid."""
-        steps = np.rint(np.asarray(rounded, np.float64) / np.asarray(self.scale, np.float64))
-        steps = steps + (0 if self.zero_point is None else np.asarray(self.zero_point))
-        return np.clip(steps, self.format.min, self.format.max).astype(np.int64)
+        scale, zero_point = self.expanded(rounded)[2:4]
+        steps = np.asarray(rounded, np.float64) / np.asarray(scale)
+        steps = steps if zero_point is None else steps + np.asarray(zero_point)
+        return np.clip(np.rint(steps), self.format.min, self.format.max).astype(np.int64)
+
+    def ends(self) -> tuple[Values, Values]:
+        """Each block's least and greatest value."""
+        offset = 0.0 if self.zero_point is None else self.zero_point
+        return (self.format.min - offset) * self.scale, (self.format.max - offset) * self.scale
 
 
-def grid_for_range(precision: Precision, low: Any, high: Any) -> Grid:
+def grid_for_range(precision: Precision, low: Values, high: Values) -> Grid:
     """The finest grid that covers `low` to `high` and holds zero exactly."""
     format = precision.format
     low, high = tf.minimum(tf.cast(low, tf.float32), 0.0), tf.maximum(tf.cast(high, tf.float32), 0.0)
@@ -59,4 +96,4 @@ def grid_for_fixed_range(precision: Precision, low: float, high: float) -> Grid:
     levels = precision.format.max - (precision.format.min if precision.zero_point else 0) + 1
     step = ((high - low) if precision.zero_point else max(high, -low)) / levels
     zero_point = tf.constant(precision.format.min - round(low / step), tf.float32) if precision.zero_point else None
-    return Grid(precision.format, precision.rounding, tf.constant(step, tf.float32), zero_point)
+    return Grid(precision.format, precision.rounding, tf.constant(step, tf.float32), zero_point, source="fixed")

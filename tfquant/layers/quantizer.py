@@ -10,11 +10,13 @@ import keras
 import tensorflow as tf
 
 from tfquant import _internals
+from tfquant.errors import TfquantError
 from tfquant.formats.fake import draw_seed, round_gradient, straight_through
 from tfquant.formats.rounding import power_of_two
+from tfquant.formats.shapes import BlockShape, count_blocks, reduce_blocks
 from tfquant.layers.base import StoredLayer, serializable
-from tfquant.layers.grid import Grid, grid_for_fixed_range, grid_for_range
-from tfquant.recipe import SettingsLike, complete
+from tfquant.layers.grid import Grid, Values, grid_for_fixed_range, grid_for_range
+from tfquant.recipe import Precision, SettingsLike, complete
 
 WARMUP_STEPS = 32
 """Batches that set a range which was not calibrated. A tracked range also averages over about this many."""
@@ -80,28 +82,27 @@ class Quantizer(StoredLayer):
         self.sources = tuple(tuple(names) for names in sources)
         self.has_range = bool(self.precision and self.precision.is_calibrated and fixed_range is None)
         self.track = track and self.has_range
-        self.learns = self.has_range and self.settings.update == "learned"
+        self.learns = self.has_range and self.precision is not None and self.precision.update == "learned"
+        self.block: BlockShape = ()
+        self.zero_point: keras.Variable | None = None
         if any(precision and precision.rounding == "stochastic" for precision in (self.precision, self.gradient)):
             self.seeds = keras.random.SeedGenerator()
-
-    @property
-    def settings(self) -> Any:
-        """`precision`, where it is known to be set."""
-        return self.precision
 
     @property
     def is_calibrated(self) -> bool:
         return not self.has_range or bool(self.steps.numpy() > 0)
 
     def build(self, input_shape: Sequence[int | None]) -> None:
+        if self.precision is None:
+            return
+        self.block = self.precision.block_shape(input_shape, self.axes)
         if not self.has_range:
             return
-        kept = [axis % len(input_shape) for axis in self.axes]
-        shape = tuple(size if axis in kept else 1 for axis, size in enumerate(input_shape)) if kept else ()
-        unit = keras.initializers.Constant(1 / self.settings.format.max)
+        shape = count_blocks(input_shape, self.block)
+        unit = keras.initializers.Constant(1 / self.precision.format.max)
         self.scale = self.add_weight(name="scale", shape=shape, initializer=unit, trainable=False)
         self.steps = self.add_weight(name="steps", shape=(), initializer="zeros", trainable=False)
-        if self.settings.zero_point:
+        if self.precision.zero_point:
             self.zero_point = self.add_weight(name="zero_point", shape=shape, initializer="zeros", trainable=False)
         if self.track:
             self.ranges = [
@@ -114,11 +115,15 @@ class Quantizer(StoredLayer):
 
     def grid(self) -> Grid:
         """The grid as it stands. A learned scale carries its gradient."""
-        precision = self.settings
+        precision = self.precision
+        if precision is None:
+            raise TfquantError(f"{self.name} rounds only gradients, so it has no grid.")
+        if scaler := precision.scaler:
+            return Grid(scaler.element, precision.rounding, block=self.block, source="dynamic", scaler=scaler)
+        if self.fixed_range:
+            return grid_for_fixed_range(precision, *self.fixed_range)
         if not self.has_range:
-            if self.fixed_range:
-                return grid_for_fixed_range(precision, *self.fixed_range)
-            return Grid(precision.format, precision.rounding)
+            return Grid(precision.format, precision.rounding, source="derived" if precision.is_integer else "none")
         scale = tf.convert_to_tensor(self.scale)
         if self.learns:
             gain = tf.exp(self.log_gain)
@@ -129,21 +134,19 @@ class Quantizer(StoredLayer):
         if self.activation == "relu6":
             scale = _with_gradient_of(scale, tf.minimum(scale, 6 / (precision.format.max - precision.format.min)))
         zero_point = tf.convert_to_tensor(self.zero_point) if precision.zero_point else None
-        return Grid(precision.format, precision.rounding, scale, zero_point)
+        return Grid(precision.format, precision.rounding, scale, zero_point, self.block)
 
-    def set_grid(self, scale: Any, zero_point: Any = None) -> None:
+    def set_grid(self, scale: Values, zero_point: Values = None) -> None:
         """Makes this the calibrated grid, from which any tracking or learning starts."""
         scale = tf.broadcast_to(tf.cast(scale, tf.float32), self.scale.shape)
-        zero_point = tf.broadcast_to(tf.cast(0 if zero_point is None else zero_point, tf.float32), scale.shape)
         self.scale.assign(scale)
         self.steps.assign(WARMUP_STEPS)
-        if self.settings.zero_point:
-            self.zero_point.assign(zero_point)
+        if self.zero_point is not None:
+            self.zero_point.assign(tf.zeros_like(scale) + tf.cast(0 if zero_point is None else zero_point, tf.float32))
         if self.learns:
             self.log_gain.assign(tf.zeros_like(scale))
         for variable in self.ranges if self.track else ():
-            limits = (self.settings.format.min, self.settings.format.max)
-            variable.assign(tf.stack([(limit - zero_point) * scale for limit in limits]))
+            variable.assign(tf.stack(self.grid()._replace(scale=scale).ends()))
 
     def activate(self, x: tf.Tensor) -> tf.Tensor:
         """What this layer would return if it did not round."""
@@ -159,14 +162,14 @@ class Quantizer(StoredLayer):
         return (y, scale) if return_scale else y
 
     def apply(
-        self, x: tf.Tensor, training: bool | None, *, site: int = 0, scale: Any = None, min_scale: Any = None
-    ) -> tuple[tf.Tensor, Any]:
+        self, x: tf.Tensor, training: bool | None, *, site: int = 0, scale: Values = None, min_scale: Values = None
+    ) -> tuple[tf.Tensor, tf.Tensor | None]:
         """Quantizes float32 values. Returns them and the scale, which is `scale` if given and at least `min_scale`."""
         fused = bool(training) and _is_worth_fusing(x)
         y, grid = x, None
         if self.precision:
             if training and self.track:
-                self._observe(x, site)
+                self._observe(x, site, self.precision)
             grid = self.grid() if scale is None else self.grid()._replace(scale=scale)
             if min_scale is not None:
                 grid = grid._replace(scale=_with_gradient_of(grid.scale, tf.maximum(grid.scale, min_scale)))
@@ -181,9 +184,10 @@ class Quantizer(StoredLayer):
             return interceptor(self, x, grid, site)
         # Inference must repeat, so only training rounds at random.
         rounding = "nearest_even" if grid.rounding == "stochastic" and not training else grid.rounding
+        grid = grid.expanded(x)
         y = straight_through(
             x,
-            grid.format,
+            grid.scaler or grid.format,
             rounding,
             scale=grid.scale,
             zero_point=grid.zero_point,
@@ -193,19 +197,16 @@ class Quantizer(StoredLayer):
         )
         return tf.where(self.steps > 0, y, self.activate(x)) if self.track and not training else y
 
-    def _observe(self, x: tf.Tensor, site: int) -> None:
+    def _observe(self, x: tf.Tensor, site: int, precision: Precision) -> None:
         """Moves the range towards this batch's: the mean of the first batches, then a moving average."""
-        kept = [axis % x.shape.rank for axis in self.axes]
-        reduced = [axis for axis in range(x.shape.rank) if axis not in kept]
         x = tf.stop_gradient(x)
-        seen = tf.stack([tf.reduce_min(x, reduced), tf.reduce_max(x, reduced)])
-        seen = self.activate(tf.reshape(seen, self.ranges[site].shape))
+        seen = self.activate(tf.stack([reduce_blocks(x, self.block, end) for end in (tf.reduce_min, tf.reduce_max)]))
         if tf.distribute.has_strategy():
             # With one value on every replica, plain assignments keep the copies identical.
             seen = tf.distribute.get_replica_context().all_reduce("MEAN", seen)
 
         steps = tf.convert_to_tensor(self.steps)
-        follows = self.trainable and self.settings.update != "fixed"
+        follows = self.trainable and precision.update != "fixed"
         later_rate = 0.0 if not follows else 1 / WARMUP_STEPS if self.role == "activation" else 1.0
         rate = tf.where(steps < WARMUP_STEPS, tf.maximum(1 / (steps + 1), later_rate), later_rate)
         moves = (rate > 0) & tf.reduce_all(tf.math.is_finite(seen))
@@ -213,9 +214,9 @@ class Quantizer(StoredLayer):
         ranges[site] = tf.where(moves, ranges[site] + rate * (seen - ranges[site]), ranges[site])
         self.ranges[site].assign(ranges[site])
 
-        grid = grid_for_range(self.settings, tf.reduce_min(ranges, 0)[0], tf.reduce_max(ranges, 0)[1])
+        grid = grid_for_range(precision, tf.reduce_min(ranges, 0)[0], tf.reduce_max(ranges, 0)[1])
         self.scale.assign(tf.where(moves, grid.scale, self.scale))
-        if self.settings.zero_point:
+        if self.zero_point is not None:
             self.zero_point.assign(tf.where(moves, grid.zero_point, self.zero_point))
         if site == len(self.ranges) - 1:
             self.steps.assign(tf.minimum(steps + tf.cast(moves, tf.float32), WARMUP_STEPS))
@@ -224,7 +225,7 @@ class Quantizer(StoredLayer):
         y = keras.KerasTensor(x.shape, x.dtype)
         return (y, keras.KerasTensor((), "float32")) if return_scale else y
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
         return input_shape
 
     def get_config(self) -> dict[str, Any]:

@@ -1,16 +1,14 @@
 """How well a tensor's values fit their grid."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
 from tfquant.formats import Integer
-from tfquant.layers.grid import Grid
+from tfquant.layers.grid import Grid, Values
 from tfquant.metrics import Gap
 
 
-def add_energies(gap: Gap, reference: Any, actual: Any) -> None:
+def add_energies(gap: Gap, reference: Values, actual: Values) -> None:
     """The part of `Gap.add` that its SQNR needs, fast enough for every tensor of a model."""
     reference = tf.cast(reference, tf.float32)
     gap.signal += float(tf.reduce_sum(tf.square(reference)))
@@ -25,36 +23,33 @@ class Usage:
         self.gap = Gap()
         self.clipping_noise = 0.0
         self._count = self._clipped = 0
-        self._zero_point = 0.0 if grid.zero_point is None else np.asarray(grid.zero_point)
-        self._scale = 1.0 if grid.scale is None else np.asarray(grid.scale)
         has_levels = isinstance(grid.format, Integer) and grid.scale is not None and grid.format.bits <= 16
         self._levels = np.zeros(int(grid.format.max - grid.format.min) + 1, bool) if has_levels else None
 
-    def add(self, x: Any) -> tf.Tensor:
+    def add(self, x: Values) -> tf.Tensor:
         """Returns `x`, rounded."""
         x, format = tf.cast(x, tf.float32), self.grid.format
         rounded = self.grid.round(x)
         add_energies(self.gap, x, rounded)
         if self.grid.scale is None:
             return rounded
-        values, kept = x.numpy(), rounded.numpy()
+        values, kept, grid = x.numpy(), rounded.numpy(), self.grid.expanded(x)
+        scale, low, high = map(np.asarray, (grid.scale, *grid.ends()))
         # Within half a step of its ends, a grid rounds as well as anywhere.
-        margin = 0.5 * self._scale * isinstance(format, Integer)
-        low, high = self._ends()
+        margin = 0.5 * scale * isinstance(format, Integer)
         outside = (values < low - margin) | (values > high + margin)
         self._count += values.size
         self._clipped += int(np.count_nonzero(outside))
         self.clipping_noise += float(np.square(values[outside] - kept[outside]).sum())
         if self._levels is not None:
-            levels = np.rint(kept / self._scale + (self._zero_point - format.min))
+            levels = np.rint((kept - low) / scale)
             self._levels[np.nan_to_num(levels, copy=False).astype(np.uint16)] = True
         return rounded
 
     @property
     def range(self) -> tuple[float, float] | None:
         """The grid's ends. None, like the shares below, if it has no stored scale."""
-        low, high = self._ends()
-        return None if self.grid.scale is None else (float(np.min(low)), float(np.max(high)))
+        return None if self.grid.scale is None else (float(np.min(self.grid.ends())), float(np.max(self.grid.ends())))
 
     @property
     def clipped(self) -> float | None:
@@ -65,6 +60,3 @@ class Usage:
     def grid_used(self) -> float | None:
         """The share of an integer grid's levels that some value was rounded to."""
         return None if self._levels is None else float(self._levels.mean())
-
-    def _ends(self) -> list[Any]:
-        return [(end - self._zero_point) * self._scale for end in (self.grid.format.min, self.grid.format.max)]

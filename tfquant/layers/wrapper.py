@@ -1,5 +1,6 @@
 """The layer that fake-quantizes another layer's weights."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from tfquant.layers.base import StoredLayer, serializable
 from tfquant.layers.quantizer import Quantizer
 from tfquant.recipe import Precision, SettingsLike, complete
 from tfquant.registry import Weight, bias_of, config_for, register, weights_of
+from tfquant.registry.config import Axes
 
 # Half of int32, which leaves the other half for the sum that the bias is added to.
 _BIAS_LIMIT = 2.0**30
@@ -98,13 +100,13 @@ class QuantizeWrapper(StoredLayer):
         if self.bias_precision and (self.norm or bias_of(self.layer) is not None):
             self.bias_quantizer = self._make_quantizer("bias", self.bias_precision, (None,), role="bias")
 
-    def _make_quantizer(self, name: str, precision: Precision | None, shape: Any, **options: Any) -> Quantizer:
+    def _make_quantizer(self, name: str, precision: Precision | None, shape: Sequence[int | None], **options: Any) -> Quantizer:
         trainable = self.trainable and not self._freeze_ranges
         quantizer = Quantizer(precision, name=f"{name}_quantizer", track=self.track, trainable=trainable, **options)
         quantizer.build(tuple(shape))
         return quantizer
 
-    def compute_output_spec(self, *args: Any, input_scale: Any = None, training: Any = None, **kwargs: Any) -> Any:
+    def compute_output_spec(self, *args: Any, input_scale: tf.Tensor | None = None, training: Any = None, **kwargs: Any) -> Any:
         outputs = self.layer(*args, **kwargs)
         if self.norm and not self.norm.built:
             self.norm.build(outputs.shape)
@@ -131,14 +133,14 @@ class QuantizeWrapper(StoredLayer):
 
     def fold_factor(self) -> tf.Tensor:
         """What the batch norm multiplies each output channel by, shaped to broadcast against the kernel."""
-        norm: Any = self.norm
+        norm: keras.layers.BatchNormalization = self.norm
         factor = tf.math.rsqrt(norm.moving_variance + norm.epsilon)
         return tf.reshape(factor * norm.gamma if norm.scale else factor, channel_shape(weights_of(self.layer)[0]))
 
-    def quantized_weights(self, input_scale: Any, training: bool | None) -> tuple[list[tf.Tensor], tf.Tensor | None]:
+    def quantized_weights(self, input_scale: tf.Tensor | None, training: bool | None) -> tuple[list[tf.Tensor], tf.Tensor | None]:
         """`folded_weights`, on their grids."""
         values, bias = self.folded_weights()
-        derived = self.bias_quantizer is not None and self.bias_quantizer.settings.scale == "derived"
+        derived = self.bias_quantizer is not None and self.bias_quantizer.grid().source == "derived"
         if derived and not (input_scale is not None and self.weight_precision and self.weight_precision.is_integer):
             return self._round_weights(values, training)[0], bias
         values, weight_scale = self._round_weights(values, training, bias / input_scale if derived else None)
@@ -151,7 +153,7 @@ class QuantizeWrapper(StoredLayer):
 
     def _round_weights(
         self, values: list[tf.Tensor], training: bool | None, scaled_bias: tf.Tensor | None = None
-    ) -> tuple[list[tf.Tensor], Any]:
+    ) -> tuple[list[tf.Tensor], tf.Tensor]:
         min_scale = None
         if scaled_bias is not None:
             # The weight scale widens until the bias fits its integer.
@@ -164,7 +166,7 @@ class QuantizeWrapper(StoredLayer):
         return [rounded for rounded, _ in results], results[0][1]
 
     def call(
-        self, inputs: Any, *args: Any, input_scale: Any = None, training: bool | None = None, **kwargs: Any
+        self, inputs: Any, *args: Any, input_scale: tf.Tensor | None = None, training: bool | None = None, **kwargs: Any
     ) -> Any:
         values, bias = self.quantized_weights(input_scale, training)
         live_norm = self.norm if self.norm and self.live and self.norm.trainable and training else None
@@ -192,7 +194,7 @@ class QuantizeWrapper(StoredLayer):
         channels_first = getattr(self.layer, "data_format", None) == "channels_first"
         return tf.nn.bias_add(outputs, tf.cast(bias, outputs.dtype), "NC..." if channels_first else "N...C")
 
-    def _normalize_for_a_while(self, norm: Any, x: tf.Tensor, deployed_bias: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _normalize_for_a_while(self, norm: keras.Layer, x: tf.Tensor, deployed_bias: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The normalized values and a bias still to add. Both ways are computed: replicas cannot assign in a branch."""
         live = tf.convert_to_tensor(self.steps) < self.live_steps
         rounding_error = deployed_bias - self.folded_weights()[1]
@@ -238,7 +240,7 @@ def channel_shape(weight: Weight) -> list[int]:
     return [size if axis in kept else 1 for axis, size in enumerate(shape)]
 
 
-def _with_blocks_along_inputs(precision: Precision | None, shape: Any, axes: Any) -> Precision | None:
+def _with_blocks_along_inputs(precision: Precision | None, shape: Sequence[int], axes: Axes) -> Precision | None:
     """Hardware takes one scale out of a sum of products, so a block lies within one output channel."""
     if precision is None or precision.granularity != "channel" or axes is None:
         return precision

@@ -1,14 +1,17 @@
 """A model that tfmot quantized, as one that tfquant quantized: the same weights on the same grids."""
 
 import glob
+from collections.abc import Collection
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfquant import _internals
-from tfquant.errors import TfquantError, warn
-from tfquant.graph import Graph, Node, Tensor, is_float, place_quantizers, prepare, write_record
+from tfquant.errors import TfquantError
+from tfquant.formats.shapes import reduce_blocks
+from tfquant.graph import Graph, Node, Tensor, annotate, is_float, place_quantizers, prepare, write_record
 from tfquant.graph.graph import like
 from tfquant.layers import Quantizer, QuantizeWrapper, grid_for_range
 from tfquant.loading.convert import Conversion
@@ -65,11 +68,12 @@ def convert_tfmot(old: Any, objects: dict[str, Any]) -> keras.Model:
     for node, range in kernels.items():
         _set_weight_grid(node.layer, range)
     for node in unranged:
-        _cover_weights(node.layer)
+        for quantizer, value in zip(node.layer.weight_quantizers, node.layer.folded_weights()[0], strict=True):
+            peak = reduce_blocks(abs(value), quantizer.block, tf.reduce_max)
+            quantizer.set_grid(grid_for_range(quantizer.precision, -peak, peak).scale)
     write_record(graph, recipe)
     check_against_tfmot(old, quantized, quantizers, {node.layer.weight_quantizers[0] for node in kernels})
-    if graph.notes:
-        warn("\n".join([f"Opening tfmot's {name_of(old)!r}:", *(f"  {note}" for note in graph.notes)]))
+    graph.warn_of_notes(f"Opening tfmot's {name_of(old)!r}")
     return quantized
 
 
@@ -117,15 +121,6 @@ def _set_weight_grid(wrapper: QuantizeWrapper, range: FakeQuant) -> None:
     quantizer.set_grid(_single(scale), _single(zero_point))
 
 
-def _cover_weights(wrapper: QuantizeWrapper) -> None:
-    for quantizer, value in zip(wrapper.weight_quantizers, wrapper.folded_weights()[0], strict=True):
-        shape = quantizer.scale.shape
-        peak = (
-            np.abs(value).max(tuple(i for i, size in enumerate(shape) if size == 1) if shape else None).reshape(shape)
-        )
-        quantizer.set_grid(grid_for_range(quantizer.settings, -peak, peak).scale)
-
-
 def _single(values: np.ndarray) -> Any:
     return values.item() if values.size == 1 else values
 
@@ -167,15 +162,8 @@ def _only_moves(node: Node, producers: dict[Tensor, Node]) -> bool:
     return node.config.output == "same" and not is_fused
 
 
-def _on_grids(graph: Graph) -> set[Tensor]:
-    """The tensors that a mark has rounded."""
-    rounded: set[Tensor] = set()
-    for node in graph.nodes:
-        values = list(filter(is_float, node.inputs))
-        inherits = node.config.output == "same" and len(values) == 1 and values[0] in rounded
-        if inherits or isinstance(node.layer, Mark):
-            rounded.update(node.outputs)
-    return rounded
+def _on_grids(graph: Graph) -> Collection[Tensor]:
+    return annotate(graph, lambda node: isinstance(node.layer, Mark)).rounders
 
 
 def _bounded_outputs(graph: Graph) -> list[Node]:

@@ -1,30 +1,20 @@
 """`quantize` and `calibrate`."""
 
+import functools
 from typing import Any
 
 import keras
 
-from tfquant import _internals
 from tfquant.data import batches
-from tfquant.errors import TfquantError, warn
-from tfquant.graph import Graph, example_for, place_quantizers, prepare, quantizers_in, read_record, trace, write_record
-from tfquant.graph.passes.common import tied_layers
-from tfquant.layers import QuantizeWrapper
+from tfquant.errors import TfquantError
+from tfquant.graph import example_for, quantizers_in, read_record, trace, write_record
+from tfquant.graph.target import TARGETS
 from tfquant.loading import as_model
-from tfquant.progress import progress
 from tfquant.ptq.calibration import TensorStatistics, calibrate_activations
 from tfquant.ptq.drift import correct_drift
-from tfquant.ptq.equalization import equalize
-from tfquant.ptq.moments import Moments, is_matrix_product
-from tfquant.ptq.npu_limits import meet_limits
-from tfquant.ptq.preview import take_preview
-from tfquant.ptq.weights import calibrate_weights, optimize_weights
+from tfquant.ptq.stages import moments_for, plan, round_weights, wrappers_in
+from tfquant.ptq.weights import calibrate_weights
 from tfquant.recipe import RecipeLike, as_recipe
-from tfquant.registry import config_for
-
-# How many inputs' rounding errors may offset each other, and how many rows of a batch to judge that by. At 8 bits
-# more of either gain little, and cost time.
-_EFFORT, _FEW_BITS_EFFORT = (576, 1024), (4608, 2048)
 
 
 def quantize(
@@ -48,33 +38,17 @@ def quantize(
     """
     model, recipe = as_model(model), as_recipe(recipe)
     example, data = example_for(model, data)
-    graph = prepare(model, recipe, example)
-    moments = {}
-    if data is None:
-        place_quantizers(graph, recipe)
-    else:
-        preview, stream = take_preview(graph, batches(data, graph.inputs, steps=steps, batch_size=batch_size))
-        place_quantizers(graph, recipe, preview.extents)
-    quantized = graph.to_model()
-    if data is not None:
-        if recipe.equalize:
-            equalize(graph, preview.channels)
-        moments = moments_for(graph)
-        calibrate_activations(graph, stream, moments)
-
-    wrappers = _wrappers_in(quantized)
-    for wrapper in progress(wrappers, "Rounding weights", len(wrappers)):
-        if wrapper in moments:
-            optimize_weights(wrapper, moments.pop(wrapper), recipe)
-        else:
-            calibrate_weights(wrapper)
-    if data is not None and recipe.correct_bias:
+    read = None if data is None else functools.partial(batches, data, steps=steps, batch_size=batch_size)
+    graph, quantized, preview, stream = plan(model, recipe, example, read)
+    moments, target = moments_for(graph) if preview else {}, TARGETS[recipe.target]
+    if preview:
+        calibrate_activations(graph, stream, moments, target)
+    round_weights(quantized, moments, recipe)
+    if preview and recipe.correct_bias:
         correct_drift(graph, preview)
-    if recipe.target == "ryzen-ai":
-        meet_limits(graph)
+    target.meet_limits(graph)
     write_record(graph, recipe)
-    if graph.notes:
-        warn("\n".join([f"Quantizing {model.name!r}:", *(f"  {note}" for note in graph.notes)]))
+    graph.warn_of_notes(f"Quantizing {model.name!r}")
     return quantized
 
 
@@ -88,29 +62,12 @@ def calibrate(
     if not isinstance(quantized, keras.Model) or not quantizers_in(quantized):
         raise TfquantError("calibrate changes a quantized Keras model in place. Make one with quantize or load first.")
     example, data = example_for(quantized, data)
-    graph = trace(quantized, example)
-    statistics = calibrate_activations(graph, batches(data, graph.inputs, steps=steps, batch_size=batch_size), {})
-    for wrapper in _wrappers_in(quantized):
+    graph, target = trace(quantized, example), read_record(quantized).target
+    stream = batches(data, graph.inputs, steps=steps, batch_size=batch_size)
+    statistics = calibrate_activations(graph, stream, {}, target)
+    for wrapper in wrappers_in(quantized):
         if weights or not all(quantizer.is_calibrated for quantizer in quantizers_in(wrapper)):
             calibrate_weights(wrapper)
-    if read_record(quantized).target == "ryzen-ai":
-        moved = meet_limits(graph)
-        statistics |= {name: seen._replace(scale=moved[name]) for name, seen in statistics.items() if name in moved}
-        if graph.notes:
-            warn("\n".join([f"Calibrating {quantized.name!r}:", *(f"  {note}" for note in graph.notes)]))
-    return statistics
-
-
-def _wrappers_in(model: keras.Model) -> list[QuantizeWrapper]:
-    return [layer for layer in _internals.all_layers(model) if isinstance(layer, QuantizeWrapper)]
-
-
-def moments_for(graph: Graph) -> dict[QuantizeWrapper, Moments]:
-    tied, moments = tied_layers(graph), {}
-    for wrapper in dict.fromkeys(node.layer for node in graph.nodes if isinstance(node.layer, QuantizeWrapper)):
-        precision = wrapper.weight_precision
-        if not (precision and precision.is_integer and precision.rounding == "nearest_even") or wrapper in tied:
-            continue
-        if is_matrix_product(wrapper.layer) and config_for(wrapper.layer).linear:
-            moments[wrapper] = Moments(wrapper.layer, *(_FEW_BITS_EFFORT if precision.format.bits < 7 else _EFFORT))
-    return moments
+    moved = target.meet_limits(graph)
+    graph.warn_of_notes(f"Calibrating {quantized.name!r}")
+    return {name: seen._replace(scale=moved.get(name, seen.scale)) for name, seen in statistics.items()}

@@ -5,15 +5,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from tfquant.data import Batch
 from tfquant.errors import TfquantError
 from tfquant.graph import Graph, Node
+from tfquant.graph.target import GraphTarget
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, intercept
 from tfquant.progress import progress
 from tfquant.ptq.histogram import Histogram
 from tfquant.ptq.moments import Moments
-from tfquant.ptq.npu_pools import PoolInputs
 from tfquant.ptq.ranges import choose_grid
 from tfquant.ptq.threads import one_blas_thread
 from tfquant.registry import activation_of
@@ -35,15 +36,15 @@ class TensorStatistics(NamedTuple):
 
 @one_blas_thread()
 def calibrate_activations(
-    graph: Graph, batches: Iterable[Batch], moments: Mapping[QuantizeWrapper, Moments]
+    graph: Graph, batches: Iterable[Batch], moments: Mapping[QuantizeWrapper, Moments], target: GraphTarget
 ) -> dict[str, TensorStatistics]:
     """Runs the graph without rounding, then sets each activation's range. Feeds `moments` on the way."""
     histograms: dict[Quantizer, Histogram] = defaultdict(Histogram)
     extremes: dict[tuple[Quantizer, int], Histogram] = defaultdict(Histogram)
     logits: dict[Quantizer, list[np.ndarray]] = {quantizer: [] for quantizer in _softmax_inputs(graph)}
-    pools = PoolInputs(graph)
+    observer = target.observer(graph)
 
-    def observe(quantizer: Quantizer, x: Any, grid: Grid, site: int) -> Any:
+    def observe(quantizer: Quantizer, x: tf.Tensor, grid: Grid, site: int) -> tf.Tensor:
         x = quantizer.activate(x)
         if quantizer.role != "activation" or grid.scale is None:
             return x
@@ -63,7 +64,7 @@ def calibrate_activations(
     def run(node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
         if node.layer in moments:
             moments[node.layer].add(args[0])
-        pools.add(node, args[0])
+        observer.add(node, args[0])
         return node.run(args, kwargs)
 
     with intercept(observe):
@@ -72,10 +73,10 @@ def calibrate_activations(
 
     statistics = {}
     for quantizer, histogram in histograms.items():
-        if quantizer.has_range:
+        if quantizer.has_range and quantizer.precision:
             rows = np.concatenate(logits[quantizer]) if quantizer in logits else ()
-            grid = choose_grid(histogram, quantizer.settings, np.asarray(rows) if len(rows) >= _LOGIT_ROWS else None)
-            grid = pools.refine(quantizer, grid)
+            grid = choose_grid(histogram, quantizer.precision, np.asarray(rows) if len(rows) >= _LOGIT_ROWS else None)
+            grid = observer.refine(quantizer, grid)
             quantizer.set_grid(grid.scale, grid.zero_point)
         grid = quantizer.grid()
         for site in range(len(quantizer.sources) or 1):

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -60,7 +61,7 @@ def _noise(outputs: list[Any], preview: Preview) -> np.ndarray:
     return total
 
 
-def _is_correctable(layer: Any) -> bool:
+def _is_correctable(layer: keras.Layer) -> bool:
     if not isinstance(layer, QuantizeWrapper) or not config_for(layer.layer).linear or not has_offset(layer):
         return False
     # A bias with a range of its own has too few bits for so small a shift.

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 BINS = 2**14
 _SAMPLES_PER_BATCH = 2**18
@@ -22,7 +23,7 @@ class Histogram:
         self.limit = 2.0**-60
         self.counts, self._sums = np.zeros(BINS), np.zeros(BINS)
 
-    def add(self, tensor: Any) -> None:
+    def add(self, tensor: tf.Tensor) -> None:
         values = np.asarray(tensor, np.float32).ravel()
         if not values.size:
             return

@@ -18,11 +18,11 @@ def is_matrix_product(layer: keras.Layer) -> bool:
     return any(computes_as(layer, cls) for cls in _PRODUCTS)
 
 
-def groups_of(layer: Any) -> int:
+def groups_of(layer: keras.Layer) -> int:
     return layer.kernel.shape[-2] if isinstance(layer, _DEPTHWISE) else getattr(layer, "groups", 1)
 
 
-def as_matrices(layer: Any, kernel: np.ndarray) -> np.ndarray:
+def as_matrices(layer: keras.Layer, kernel: np.ndarray) -> np.ndarray:
     """The kernel as (groups, inputs, outputs). Inputs run over channels, and within each over kernel positions."""
     positions, groups = math.prod(kernel.shape[:-2]), groups_of(layer)
     channels = 1 if isinstance(layer, _DEPTHWISE) else kernel.shape[-2]
@@ -31,7 +31,7 @@ def as_matrices(layer: Any, kernel: np.ndarray) -> np.ndarray:
     )
 
 
-def as_kernel(layer: Any, matrices: np.ndarray) -> np.ndarray:
+def as_kernel(layer: keras.Layer, matrices: np.ndarray) -> np.ndarray:
     groups, _, outputs = matrices.shape
     positions = math.prod(layer.kernel.shape[:-2])
     return matrices.reshape(groups, -1, positions, outputs).transpose(2, 1, 0, 3).reshape(layer.kernel.shape)
@@ -44,7 +44,7 @@ class Moments:
     count. That bounds memory and time.
     """
 
-    def __init__(self, layer: Any, block_size: int, batch_rows: int = 2048) -> None:
+    def __init__(self, layer: keras.Layer, block_size: int, batch_rows: int = 2048) -> None:
         self.layer, self.batch_rows = layer, batch_rows
         groups, size, _ = as_matrices(layer, np.empty(layer.kernel.shape, bool)).shape
         edges = np.linspace(0, size, math.ceil(size / block_size) + 1).astype(int)
@@ -54,7 +54,7 @@ class Moments:
         self._products = [np.zeros((groups, b.stop - b.start, b.stop - b.start), np.float32) for b in self.blocks]
         self._random = np.random.default_rng(0)
 
-    def add(self, inputs: Any) -> None:
+    def add(self, inputs: tf.Tensor) -> None:
         rows = self._sample_rows(np.asarray(inputs, np.float32))
         rows = np.ascontiguousarray(rows.reshape(len(rows), len(self._sum), -1).transpose(1, 0, 2))
         self.rows += rows.shape[1]
@@ -81,7 +81,7 @@ class Moments:
         return windows[np.unravel_index(chosen, places)]
 
 
-def _windows(layer: Any, x: np.ndarray) -> np.ndarray:
+def _windows(layer: keras.Layer, x: np.ndarray) -> np.ndarray:
     """A view of shape (batch, output positions..., channels, kernel positions...)."""
     if layer.data_format == "channels_first":
         x = np.moveaxis(x, 1, -1)

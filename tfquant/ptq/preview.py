@@ -27,7 +27,7 @@ class Channels(NamedTuple):
     energy: np.ndarray
 
     @classmethod
-    def of(cls, tensor: Any) -> "Channels":
+    def of(cls, tensor: tf.Tensor) -> "Channels":
         x = tf.cast(tensor, tf.float32)
         x = tf.reshape(x, (x.shape[0], -1, x.shape[-1]) if x.shape.rank > 1 else (-1, 1, 1))
         low, high, energy = tf.reduce_min(x, (0, 1)), tf.reduce_max(x, (0, 1)), tf.reduce_mean(tf.square(x), (0, 1))
@@ -77,7 +77,7 @@ def take_preview(graph: Graph, stream: Iterator[Batch]) -> tuple[Preview, Iterat
     return Preview(inputs, channels, graph.run(inputs, run)), itertools.chain(first, stream)
 
 
-def _check_familiar(graph: Graph, node: Node, inputs: Any) -> None:
+def _check_familiar(graph: Graph, node: Node, inputs: tf.Tensor) -> None:
     """Compares what reaches the first batch norm with what reached it in training."""
     norm = node.layer
     rows = np.moveaxis(np.asarray(inputs, np.float32), norm.axis, -1).reshape(-1, norm.moving_mean.shape[0])

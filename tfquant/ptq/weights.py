@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import keras
 import numpy as np
 
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, grid_for_range
@@ -29,7 +30,7 @@ def calibrate_weights(wrapper: QuantizeWrapper) -> None:
 @one_blas_thread()
 def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe) -> None:
     """Sets the scales, the rounding and the bias so that the layer's output changes least."""
-    layer, quantizer = wrapper.layer, wrapper.weight_quantizers[0]
+    layer, quantizer, precision = wrapper.layer, wrapper.weight_quantizers[0], wrapper.weight_precision
     coarse_bias = recipe.compensate and has_offset(wrapper) and getattr(wrapper.bias_quantizer, "has_range", False)
     if coarse_bias:
         _round_bias_first(wrapper, moments)
@@ -49,10 +50,10 @@ def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe)
         ]
         return np.concatenate([part[0] for part in parts], 1), np.concatenate([part[1] for part in parts], 1)
 
-    searches = quantizer.settings.calibration == "mse"
+    searches = precision is not None and precision.calibration == "mse"
     if recipe.compensate and searches and len(seconds) == 1 and exact.size * exact.shape[1] <= _THOROUGH_COST:
         # The fewer the bits, the more it pays to clip.
-        grids = _candidates(quantizer, kernel, np.geomspace(1, min(quantizer.settings.format.bits / 12, 0.8), 32))
+        grids = _candidates(quantizer, kernel, np.geomspace(1, min(quantizer.grid().format.bits / 12, 0.8), 32))
         error = solve(grids)[0] - np.tile(exact, len(grids))
         costs = (error * (seconds[0] @ error)).sum(1).reshape(len(exact), len(grids), -1).transpose(1, 0, 2)
         _set_best(quantizer, grids, costs.reshape(len(grids), quantizer.scale.numpy().size, -1).sum(-1))
@@ -67,11 +68,7 @@ def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe)
         reach = 0.49 * np.asarray(grid.scale)
         targets = np.clip(targets, rounded - reach, rounded + reach)
         # A weight beyond the ends of the grid would get no gradient.
-        ends = [
-            (end - (0 if grid.zero_point is None else grid.zero_point)) * grid.scale
-            for end in (grid.format.min, grid.format.max)
-        ]
-        assign_folded_kernel(wrapper, np.clip(targets, *ends))
+        assign_folded_kernel(wrapper, np.clip(targets, *grid.ends()))
     else:
         rounded = grid.round(kernel).numpy()
     if corrects:
@@ -114,7 +111,8 @@ def _calibrate(quantizer: Quantizer, values: np.ndarray, importance: Any = 1.0) 
 
 
 def _candidates(quantizer: Quantizer, values: np.ndarray, shares: np.ndarray = _SHARES) -> list[Grid]:
-    precision, axes, shape = quantizer.settings, _shared_axes(quantizer, values), quantizer.scale.shape
+    assert quantizer.precision
+    precision, axes, shape = quantizer.precision, _shared_axes(quantizer, values), quantizer.scale.shape
     if precision.calibration == "percentile":
         low, high = np.percentile(values, [100 - precision.percentile, precision.percentile], axes)
     else:
@@ -143,7 +141,7 @@ def _shared_axes(quantizer: Quantizer, values: np.ndarray) -> tuple[int, ...]:
     return tuple(axis for axis in range(values.ndim) if axis not in kept)
 
 
-def _per_output(layer: Any, value: Any) -> np.ndarray:
+def _per_output(layer: keras.Layer, value: Any) -> np.ndarray:
     """A scale or zero point as (groups, 1, outputs)."""
     full = np.broadcast_to(np.float32(0 if value is None else value), layer.kernel.shape)
     return as_matrices(layer, full)[:, :1]

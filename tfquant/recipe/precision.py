@@ -1,12 +1,15 @@
 """How one tensor is quantized."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import tensorflow as tf
+
 from tfquant import formats
 from tfquant.errors import TfquantError, check_choice
+from tfquant.formats.shapes import BlockShape
 
 FLOAT = "float32"
 """The format that switches quantization off."""
@@ -41,6 +44,18 @@ class Precision:
     @property
     def is_integer(self) -> bool:
         return isinstance(self.format, formats.Integer) and self.scale != "none"
+
+    @property
+    def scaler(self) -> formats.Block | None:
+        """What computes the scales in each call, if they are dynamic."""
+        return self.format if isinstance(self.format, formats.Block) else None
+
+    def block_shape(self, shape: Sequence[int | None], channel_axes: Sequence[int] = ()) -> BlockShape:
+        """Which values share a scale in a tensor of this shape."""
+        if self.scaler:
+            return self.scaler.block_shape(tf.TensorShape(shape))
+        kept = [axis % len(shape) for axis in channel_axes]
+        return tuple(1 if axis in kept else None for axis in range(len(shape))) if kept else ()
 
     def along(self, axis: int) -> "Precision":
         """With its blocks, if it has any and names no axis for them, along `axis`."""

@@ -1,9 +1,8 @@
-"""The named recipes, written as they would be in a JSON file."""
+"""The named recipes, written as they would be in a JSON file. Each target adds its own."""
 
 from typing import Any
 
 _LEARNED = {"update": "learned"}
-_POWER_OF_TWO = {"format": "int8", "scale": "power_of_two"}
 _E4M3 = {"format": "float8_e4m3fn_sat", "scale": "float", "granularity": "tensor", "calibration": "minmax"}
 
 _INT8 = {"weight": "int8_narrow", "bias": "int32", "activation": "uint8"}
@@ -29,18 +28,6 @@ PRESETS: dict[str, dict[str, Any]] = {
             {"position": ["first", "last"], "input": {"format": "uint8", **_LEARNED}, "optional": True},
             {"position": "last", "activation": "uint8", "optional": True},
         ]
-    },
-    "ryzen-ai": {
-        "target": "ryzen-ai",
-        "rules": [
-            {
-                "weight": {**_POWER_OF_TWO, **_LEARNED, "granularity": "tensor"},
-                "bias": {**_POWER_OF_TWO, **_LEARNED},
-                "activation": {**_POWER_OF_TWO, **_LEARNED},
-            },
-            # It runs on the CPU, where rounding the probabilities would gain nothing.
-            {"layer": "softmax", "skip": True, "optional": True},
-        ],
     },
     "fp8": {
         "batch_norm": "separate",

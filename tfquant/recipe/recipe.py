@@ -33,7 +33,7 @@ class Recipe:
         compensate: Round each weight so that it makes up for the errors of those before it.
         correct_bias: Cancel the shift that rounding the weights causes in a layer's mean output.
         keep_zeros: Hold the weights that are zero at zero during training, for pruned models.
-        target: "ryzen-ai" applies that NPU's operators and limits.
+        target: The runtime or chip whose operators and limits apply. None is onnxruntime and LiteRT.
     """
 
     rules: Sequence[Rule] = ()
@@ -53,7 +53,7 @@ class Recipe:
         check_choice("batch_norm", self.batch_norm, ("auto", "folded", "live", "separate"))
         check_flags(self, "equalize", "compensate", "correct_bias", "keep_zeros")
         if self.target is not None:
-            check_choice("target", self.target, ("ryzen-ai",))
+            check_choice("target", self.target, (name for name, preset in PRESETS.items() if "target" in preset))
 
     @classmethod
     def preset(cls, name: str) -> "Recipe":

@@ -1,7 +1,7 @@
 """What each layer class is: its weights, their channel axes, and the kind of range its output needs."""
 
 from tfquant.registry.activations import activation_of, function_name
-from tfquant.registry.builtin import AUGMENTATION, OWN, SAME, register_builtins
+from tfquant.registry.builtin import OWN, SAME, register_builtins
 from tfquant.registry.config import (
     QuantizeConfig,
     Weight,
@@ -16,7 +16,6 @@ from tfquant.registry.config import (
 register_builtins()
 
 __all__ = [
-    "AUGMENTATION",
     "OWN",
     "SAME",
     "QuantizeConfig",

@@ -1,7 +1,5 @@
 """The config of every built-in Keras layer."""
 
-from typing import Any
-
 import keras
 
 from tfquant import _internals
@@ -10,12 +8,10 @@ from tfquant.registry.config import Axes, ConfigSource, QuantizeConfig, register
 
 OWN = QuantizeConfig()
 SAME = QuantizeConfig(output="same")
-AUGMENTATION = QuantizeConfig(output="same")
-"""Marks, by its identity, the image layers that return their input at inference."""
 
 
 def _product(axes: Axes, family: str) -> ConfigSource:
-    def config(layer: Any) -> QuantizeConfig:
+    def config(layer: keras.Layer) -> QuantizeConfig:
         linear = layer.activation is None or function_name(layer.activation) == "linear"
         return QuantizeConfig(weights={"kernel": axes}, bias="bias", linear=linear, family=family)
 
@@ -30,7 +26,7 @@ def _einsum(layer: keras.layers.EinsumDense) -> QuantizeConfig:
     return QuantizeConfig(weights={"kernel": kernel.index(result[-1]) if per_channel else None}, family="dense")
 
 
-def _resize(layer: Any) -> QuantizeConfig:
+def _resize(layer: keras.Layer) -> QuantizeConfig:
     return SAME if layer.interpolation == "nearest" and not getattr(layer, "pad_to_aspect_ratio", False) else OWN
 
 
@@ -70,7 +66,7 @@ _CONFIGS: dict[str, ConfigSource] = {
     "AugMix CutMix MixUp Mosaic RandAugment RandomBrightness RandomColorDegeneration RandomColorJitter RandomContrast "
     "RandomElasticTransform RandomErasing RandomFlip RandomGaussianBlur RandomGrayscale RandomHue RandomInvert "
     "RandomPerspective RandomPosterization RandomRotation RandomSaturation RandomSharpness RandomShear "
-    "RandomTranslation RandomZoom": AUGMENTATION,
+    "RandomTranslation RandomZoom": QuantizeConfig(output="same", training_only=True),
     "CenterCrop RandomCrop": OWN,
     "Masking": _float("it compares its input with an exact value"),
     "Rescaling Normalization": _float("it does not scale float values along their last axis"),

@@ -29,6 +29,7 @@ class QuantizeConfig:
         inputs: How many of the leading input tensors are values to quantize. None is all of them.
         family: A word that rules can select by, such as "convolution".
         reason: Why the output is "float", for reports.
+        training_only: The layer returns its input at inference, as an augmentation does.
     """
 
     weights: Mapping[str, Axes] = field(default_factory=dict)
@@ -38,6 +39,7 @@ class QuantizeConfig:
     inputs: int | None = None
     family: str | None = None
     reason: str = "it is registered as float"
+    training_only: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.output, tuple):
@@ -97,7 +99,7 @@ def config_for(layer: keras.Layer) -> QuantizeConfig:
     if computes_as(layer, cls) or config.output == "float":
         return config
     # The subclass has the same weights, but nothing more is known about what it does with them.
-    return dataclasses.replace(config, bias=None, linear=False, output="own")
+    return dataclasses.replace(config, bias=None, linear=False, output="own", training_only=False)
 
 
 def weights_of(layer: keras.Layer) -> list[Weight]:

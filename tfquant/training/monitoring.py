@@ -43,8 +43,8 @@ class Monitor(keras.callbacks.Callback):
         self.data, self.steps, self.log_dir = data, steps, log_dir
         self._sample: list[list[np.ndarray]] = []
 
-    def on_train_begin(self, logs: Any = None) -> None:
-        quantized: Any = getattr(self.model, "student", self.model)
+    def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
+        quantized = getattr(self.model, "student", self.model)
         if not quantizers_in(quantized):
             raise TfquantError(f"Monitor finds no quantizer in {quantized.name!r}. Train the result of quantize.")
         if not self._sample:
@@ -60,7 +60,7 @@ class Monitor(keras.callbacks.Callback):
             for quantizer in wrapper.weight_quantizers
         }
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         figures = self._figures()
         if logs is not None:
             logs.update(figures)
@@ -79,9 +79,7 @@ class Monitor(keras.callbacks.Callback):
             if quantizer.role == "activation":
                 low, high = usage.range or (None, None)
                 values = {"range_min": low, "range_max": high, "clipped": usage.clipped, "activation_sqnr": sqnr}
-            part: Any = (
-                quantizer.sources[site][0] if quantizer.sources else self._wrapped.get(quantizer, quantizer.name)
-            )
+            part = quantizer.sources[site][0] if quantizer.sources else self._wrapped.get(quantizer, quantizer.name)
             name = self._origins.get(part, [part])[0]
             for what, value in values.items():
                 if value is not None:
@@ -91,7 +89,7 @@ class Monitor(keras.callbacks.Callback):
     def _usages(self) -> dict[tuple[Quantizer, int], Usage]:
         usages: dict[tuple[Quantizer, int], Usage] = {}
 
-        def observe(quantizer: Quantizer, x: Any, grid: Grid, site: int) -> Any:
+        def observe(quantizer: Quantizer, x: tf.Tensor, grid: Grid, site: int) -> tf.Tensor:
             if quantizer.role == "bias" or not tf.executing_eagerly():
                 return grid.round(x)
             return usages.setdefault((quantizer, site), Usage(grid)).add(quantizer.activate(x))

@@ -12,8 +12,7 @@ import onnx_ir as ir
 from tfquant.errors import TfquantError, summary
 from tfquant.exporting.job import Artifact, FloatOp, from_integers, to_integers
 from tfquant.exporting.onnx.conversion import tidy
-from tfquant.exporting.onnx.edits import DQ, RESHAPES, Q, is_constant, producer
-from tfquant.exporting.onnx.npu import POOLS
+from tfquant.exporting.onnx.edits import DQ, RESHAPES, Q
 
 # Session settings for x86, which do not work together. Without VNNI, uint8 × int8 products saturate unless the
 # first is on. Without the second, some operations on int8 activations run in float.
@@ -40,7 +39,7 @@ def as_artifact(
     proto.graph.ClearField("value_info")  # Edits do not keep the types and shapes of inner tensors up to date.
     for node in model.graph.all_nodes():
         if not node.domain and not onnx.defs.has(node.op_type):
-            raise TfquantError(f"{_layer(node)} uses {node.op_type}, which ONNX does not have. Replace that layer.")
+            raise TfquantError(f"{layer_name(node)} uses {node.op_type}, which ONNX does not have. Replace that layer.")
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     # The higher level only changes layouts, for this machine.
@@ -66,45 +65,24 @@ def as_artifact(
         results = zip(outputs, session.run(outputs, feed), strict=True)
         return [from_integers(y, ports[name]) if name in ports else y for name, y in results]
 
-    layers = {name: _layer(node) for node in model.graph if "/" in str(node.name) for name in names_of(node)}
+    layers = {name: layer_name(node) for node in model.graph if "/" in str(node.name) for name in names_of(node)}
 
     def layer_of(node: ir.Node) -> str:
         """Fused nodes get new names, which hold the old ones."""
         exact = next((layers[name] for name in names_of(node) if name in layers), None)
         within = (name for name in layers if "/" in name and name in str(node.name))
-        return exact or layers.get(max(within, key=len, default=""), _layer(node))
+        return exact or layers.get(max(within, key=len, default=""), layer_name(node))
 
-    float_ops = [FloatOp(layer_of(node), node.op_type) for node in _float_nodes(optimized.graph)]
+    float_ops = [FloatOp(layer_of(node), node.op_type) for node in float_nodes(optimized.graph)]
     runtime = f"onnxruntime {onnxruntime.__version__}"
     return Artifact(content, runtime, run, inputs, outputs, float_ops, [], batch_size, ports)
-
-
-def unquantized_ops(graph: ir.Graph) -> list[FloatOp]:
-    """The float operations that are not between DequantizeLinear and QuantizeLinear, as an NPU needs them."""
-
-    def is_fused(node: ir.Node) -> bool:
-        """An activation, or the factor that makes the operation before it the NPU's version."""
-        is_factor = node.op_type == "Mul" and producer(node.inputs[0], *POOLS, "HardSigmoid")
-        return bool(is_factor) or node.op_type in ("Relu", "Clip", "LeakyRelu")
-
-    def reads_grids(node: ir.Node) -> bool:
-        has_float_operand = node.op_type in ("Add", "Sub", "Mul", "Div") and any(map(is_constant, node.inputs))
-        return bool(producer(node.inputs[0], DQ)) and not has_float_operand
-
-    rounded = {node.inputs[0] for node in graph if node.op_type == Q}
-    rounded |= {node.inputs[0] for node in graph if is_fused(node) and node.outputs[0] in rounded}
-    return [
-        FloatOp(_layer(node), node.op_type)
-        for node in _float_nodes(graph)
-        if node.outputs[0] not in rounded or not (reads_grids(node) or is_fused(node))
-    ]
 
 
 def names_of(node: ir.Node) -> list[str]:
     return [node.name or "", *(y.name or "" for y in node.outputs)]
 
 
-def _float_nodes(graph: ir.Graph) -> list[ir.Node]:
+def float_nodes(graph: ir.Graph) -> list[ir.Node]:
     """Follows float values through the graph, since shape inference does not know onnxruntime's own operators."""
     kinds = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
     floats = {x for x in (*graph.inputs, *graph.initializers.values()) if (x.const_value or x).dtype in kinds}
@@ -123,5 +101,5 @@ def _float_nodes(graph: ir.Graph) -> list[ir.Node]:
     return found
 
 
-def _layer(node: ir.Node) -> str:
+def layer_name(node: ir.Node) -> str:
     return (node.name or "").rpartition("/")[0] or node.name or node.op_type

@@ -32,13 +32,13 @@ def container_for(rounding: Rounding, pack: bool) -> Container:
         offset = -(2 ** (format.bits - 1)) if width == 8 and quantizer.role == "weight" and not format.signed else 0
         dtype = DataType[f"{'' if format.signed or offset else 'U'}INT{width}"].numpy()
         container = Container(dtype, 21 if width in (4, 16) else 13, format.bits < width or format.narrow, offset)
-    elif format.name.removesuffix("_sat") in _FLOAT8:
+    elif rounding.grid.name.removesuffix("_sat") in _FLOAT8:
         # Opset 19 has these types, but onnxruntime moves them through a Transpose, which needs 21.
         container = Container(_FLOAT8[format.name.removesuffix("_sat")].numpy(), 21, False)
     else:
         raise TfquantError(
-            f"The {quantizer.role} of {rounding.layer} is in {format.name}, which ONNX's QuantizeLinear cannot hold: "
-            "it has integers and float8_e4m3fn or float8_e5m2, with stored scales. Quantize to one of those to export."
+            f"The {quantizer.role} of {rounding.layer} is in {rounding.grid.name}, which QuantizeLinear cannot hold: "
+            "ONNX has integers and float8_e4m3fn or float8_e5m2, with stored scales. Quantize to one of those to export."
         )
     if rounding.values is None and rounding.grid.rounding in ("floor", "truncate"):
         raise TfquantError(

@@ -18,8 +18,7 @@ from tfquant.exporting.onnx.edits import DQ, Q
 from tfquant.exporting.onnx.float16 import as_float16
 from tfquant.exporting.onnx.interface import set_interface
 from tfquant.exporting.onnx.isolation import isolate_narrow_types
-from tfquant.exporting.onnx.npu import fuse_hard_sigmoids, join_pool_factors
-from tfquant.exporting.onnx.runtime import EXACT_PRODUCTS, SIGNED_KERNELS, as_artifact, names_of, unquantized_ops
+from tfquant.exporting.onnx.runtime import EXACT_PRODUCTS, SIGNED_KERNELS, as_artifact, names_of
 from tfquant.exporting.onnx.storage import container_for
 from tfquant.exporting.source import Rounding, Source
 from tfquant.exporting.verification import run_in_parts, verify
@@ -27,8 +26,8 @@ from tfquant.graph import Note
 
 
 def write_onnx(source: Source, options: Options) -> Artifact:
-    for_npu = source.record.target == "ryzen-ai"
-    batch_size = options.batch_size or (1 if for_npu else source.graph.flat_inputs[0].shape[0])
+    target = source.target
+    batch_size = options.batch_size or target.batch_size or source.graph.flat_inputs[0].shape[0]
     roundings = list(source.roundings.values())
     options.refuse_float16_if(bool(roundings))
     constants = {
@@ -43,10 +42,8 @@ def write_onnx(source: Source, options: Options) -> Artifact:
     graph = model.graph
     quantizing = set_grids(graph, roundings, options.pack)
     fill_constants(graph, constants, options.pack, options.float_bias)
-    if for_npu:
-        fuse_hard_sigmoids(graph)
-        join_pool_factors(graph)
-    spread_grids(graph, for_cpu=not for_npu)
+    target.edit_onnx(graph)
+    spread_grids(graph, for_cpu=target.is_cpu)
     clip_to_formats(graph, quantizing, options.pack)
     isolate_narrow_types(graph)
     interface = set_interface(graph, options.input_type, options.output_type)
@@ -60,8 +57,8 @@ def write_onnx(source: Source, options: Options) -> Artifact:
     )
     activation_types = {container_for(rounding, options.pack).dtype.name for rounding in quantizing.values()}
     artifact = load(settings=[SIGNED_KERNELS if "int8" in activation_types else EXACT_PRODUCTS])
-    if for_npu:
-        artifact.float_ops = unquantized_ops(graph)
+    if (float_ops := target.float_ops(graph)) is not None:
+        artifact.float_ops = float_ops
     elif "int8" in activation_types:
         text = f"on x86, onnxruntime needs the session option {SIGNED_KERNELS}=1 to stay on integers"
         artifact.notes.append(Note(source.graph.name, text))

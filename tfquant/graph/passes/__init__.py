@@ -6,9 +6,9 @@ from tfquant.graph.passes.attention import expand_attention
 from tfquant.graph.passes.einsum import einsum_to_dense
 from tfquant.graph.passes.merges import chain_merges
 from tfquant.graph.passes.normalization import fold_batch_norms, scale_channels
-from tfquant.graph.passes.npu import use_npu_operators
 from tfquant.graph.passes.pooling import globalize_pools
 from tfquant.graph.passes.separable import split_separable
+from tfquant.graph.target import TARGETS
 from tfquant.recipe import Recipe
 
 
@@ -21,5 +21,4 @@ def run_passes(graph: Graph, recipe: Recipe) -> None:
         fold_batch_norms(graph)
         scale_channels(graph)
         fold_batch_norms(graph)
-    if recipe.target == "ryzen-ai":
-        use_npu_operators(graph, recipe)
+    TARGETS[recipe.target].rewrite(graph, recipe)

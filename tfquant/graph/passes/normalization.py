@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfquant.graph.graph import Graph, Node, is_float
+from tfquant.graph.graph import Graph, Node, Tensor, is_float
 from tfquant.layers import ChannelScale
 from tfquant.registry import computes_as
 
@@ -78,7 +78,7 @@ def _can_fold(node: Node, norm: Node | None) -> bool:
     return is_plain and not regularized and norm.layer.axis % rank == channels
 
 
-def _scale_and_shift(layer: Any, x: Any) -> tuple[np.ndarray, np.ndarray] | None:
+def _scale_and_shift(layer: keras.Layer, x: Tensor) -> tuple[np.ndarray, np.ndarray] | None:
     """For a layer that standardizes the last axis: `a` and `b` in `a * x + b`."""
     channels = x.shape[-1]
     if channels is None or x.ndim < 2 or not is_float(x):

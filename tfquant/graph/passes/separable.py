@@ -28,7 +28,7 @@ def split_separable(graph: Graph) -> None:
     graph.rewrite(split)
 
 
-def _halves(layer: Any) -> tuple[keras.Layer, keras.Layer]:
+def _halves(layer: keras.Layer) -> tuple[keras.Layer, keras.Layer]:
     shared = {"data_format": layer.data_format, **inherited(layer)}
     depthwise = getattr(keras.layers, f"DepthwiseConv{layer.rank}D")(
         **{key: getattr(layer, key) for key in ("kernel_size", "strides", "padding", "dilation_rate")},

@@ -1,6 +1,7 @@
 """The Ryzen AI NPU's versions of operators that divide. It multiplies by an integer and shifts instead."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -37,7 +38,7 @@ class NpuAveragePool(StoredLayer):
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return self.pool(x) if self.factor == 1 else self.pool(x) * self.factor
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
         return self.pool.compute_output_shape(input_shape)
 
     def get_config(self) -> dict[str, Any]:
@@ -55,7 +56,7 @@ class NpuHardSigmoid(StoredLayer):
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return tf.nn.relu6(x + 3) * SIXTH
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
         return input_shape
 
 

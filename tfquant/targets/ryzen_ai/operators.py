@@ -9,7 +9,7 @@ import numpy as np
 from tfquant.graph.graph import Graph, Node, Tensor
 from tfquant.graph.sites import sites_of
 from tfquant.layers import ChannelScale, Operation
-from tfquant.layers.npu import LEAKY_SLOPE, NpuAveragePool, NpuHardSigmoid, pool_factor
+from tfquant.targets.ryzen_ai.layers import LEAKY_SLOPE, NpuAveragePool, NpuHardSigmoid, pool_factor
 from tfquant.recipe import Recipe, resolve
 from tfquant.registry import activation_of, computes_as
 
@@ -41,7 +41,7 @@ def use_npu_operators(graph: Graph, recipe: Recipe) -> None:
     _free_joined_gates(graph, set(sites) - quantized)
 
 
-def _add(graph: Graph, cls: Any, x: Any, *settings: Any, of: Node) -> Tensor:
+def _add(graph: Graph, cls: Any, x: Tensor, *settings: Any, of: Node) -> Tensor:
     layer = cls(*settings, activity_regularizer=of.layer.activity_regularizer, dtype=of.layer.dtype_policy)
     return graph.add(layer, x, of=of, part="npu" if _is_taken(graph, of) else None)
 

@@ -1,18 +1,18 @@
 """The one range of an NPU average pool's input and output."""
 
-from typing import Any
-
 import numpy as np
+import tensorflow as tf
 
 from tfquant.graph import Graph, Node
 from tfquant.layers import Grid, Quantizer
-from tfquant.layers.npu import NpuAveragePool
+from tfquant.graph.target import Observer
+from tfquant.targets.ryzen_ai.layers import NpuAveragePool
 
 _KEPT_VALUES = 2**22
 _FACTORS = 2.0 ** np.arange(-1, 4)
 
 
-class PoolInputs:
+class PoolInputs(Observer):
     """Samples of the tensors that only a pool reads. What counts for those is the error that is left after it."""
 
     def __init__(self, graph: Graph) -> None:
@@ -22,12 +22,13 @@ class PoolInputs:
             if isinstance(pool.layer, NpuAveragePool)
             and isinstance(node.layer, Quantizer)
             and node.layer.has_range
-            and node.layer.settings.calibration == "mse"
+            and node.layer.precision
+            and node.layer.precision.calibration == "mse"
             and len(node.layer.sources) == 2
         }
         self._samples: dict[Node, list[np.ndarray]] = {pool: [] for pool in self._pools.values()}
 
-    def add(self, node: Node, x: Any) -> None:
+    def add(self, node: Node, x: tf.Tensor) -> None:
         if node in self._samples and sum(batch.size for batch in self._samples[node]) < _KEPT_VALUES:
             self._samples[node].append(np.asarray(x, np.float32))
 

@@ -12,11 +12,10 @@ import keras
 import numpy as np
 
 from tfquant.errors import TfquantError
-from tfquant.graph import Graph, Node, Tensor
-from tfquant.graph.grids import operands, rounders
+from tfquant.graph import Graph, Node, annotate
 from tfquant.layers import Quantizer, QuantizeWrapper
-from tfquant.layers.npu import NpuHardSigmoid, is_npu_leaky_relu
-from tfquant.registry import activation_of, computes_as, config_for
+from tfquant.targets.ryzen_ai.layers import NpuHardSigmoid, is_npu_leaky_relu
+from tfquant.registry import computes_as, config_for
 
 # The cost of moving a position by one. A coarser step loses a bit; a finer one clips, which is far worse.
 _COARSER = {"bias": 1, "weight": 2, "activation": 8}
@@ -97,13 +96,13 @@ def _solve(limits: list[Limit], quantizers: list[Quantizer], zeros: set[Quantize
 
 
 def _limits(graph: Graph) -> Iterator[tuple[Node, Limit]]:
-    on_grid, followers = rounders(graph), graph.followers()
-    gates = {followers[n].layer for n in graph.nodes if isinstance(n.layer, NpuHardSigmoid) and n in followers}
+    grids = annotate(graph)
+    gates = {grids.result(node)[0] for node in graph.nodes if isinstance(node.layer, NpuHardSigmoid)}
     for node in graph.nodes:
         if isinstance(node.layer, Quantizer) or node.config.output == "float":
             continue
-        inputs = [on_grid.get(x) for x in operands(node)]
-        o, leaky = _output_of(node, on_grid, followers)
+        inputs, (o, fused) = list(map(grids.quantizer, node.operands)), grids.result(node)
+        leaky = any(is_npu_leaky_relu(each.layer) for each in fused)
         if o is None or not inputs or None in inputs:
             continue
         wrapper = node.layer if isinstance(node.layer, QuantizeWrapper) else None
@@ -142,18 +141,6 @@ def _limits_of(
         yield Limit([o], inputs, -math.inf, 14)
     elif config.output in ("same", "shared"):
         yield from (Limit([i], [o], 0, 0) for i in inputs if i is not o)
-
-
-def _output_of(node: Node, on_grid: dict[Tensor, Quantizer], followers: dict[Node, Node]) -> tuple[Any, bool]:
-    """The quantizer that ends the node's work, if any, and whether a leaky ReLU comes before it."""
-    leaky = False
-    while node.outputs[0] not in on_grid and node in followers:
-        node = followers[node]
-        leaky |= is_npu_leaky_relu(node.layer)
-        is_relu = is_npu_leaky_relu(node.layer) or activation_of(node.layer) in ("relu", "relu6")
-        if not (is_relu or isinstance(node.layer, Quantizer)):
-            return None, False
-    return on_grid.get(node.outputs[0]), leaky
 
 
 def _has_position(quantizer: Quantizer) -> bool:

@@ -1,0 +1,28 @@
+"""What a runtime or chip can do, from the graph that it computes to the file that it takes."""
+
+from typing import ClassVar
+
+import onnx_ir as ir
+
+from tfquant.exporting.job import FloatOp
+from tfquant.graph.target import GraphTarget
+
+
+class Target(GraphTarget):
+    """The base of every target. The defaults suit onnxruntime and LiteRT."""
+
+    batch_size: ClassVar[int | None] = None
+    """What its files fix the batch at, unless the user says otherwise."""
+    is_cpu: ClassVar[bool] = True
+    """Whether an ONNX file gets the edits that keep onnxruntime on integers, which a compiler does not expect."""
+
+    def edit_onnx(self, graph: ir.Graph) -> None:
+        """Its own edits, once the weights are in the file."""
+
+    def float_ops(self, graph: ir.Graph) -> list[FloatOp] | None:
+        """What it would compute in float in a finished ONNX file. None leaves that to onnxruntime."""
+        return None
+
+
+def with_files(target: GraphTarget) -> Target:
+    return target if isinstance(target, Target) else Target()

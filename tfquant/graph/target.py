@@ -1,0 +1,59 @@
+"""What a runtime or chip computes. `exporting.target.Target` adds what its files look like."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import tensorflow as tf
+
+from tfquant.graph.graph import Graph, Node
+from tfquant.layers import Grid, Quantizer
+from tfquant.recipe import Recipe
+from tfquant.recipe.presets import PRESETS
+from tfquant.registry import activation_of
+
+
+class Observer:
+    """Sees each call during calibration, and has the last word on each activation's grid."""
+
+    def add(self, node: Node, x: tf.Tensor) -> None:
+        """`x` is the call's first argument, in float."""
+
+    def refine(self, quantizer: Quantizer, grid: Grid) -> Grid:
+        return grid
+
+
+class GraphTarget:
+    """The defaults suit onnxruntime and LiteRT."""
+
+    name: ClassVar[str | None] = None
+    preset: ClassVar[Mapping[str, Any]] = {}
+    """The recipe of the same name, as a JSON file would have it."""
+    ties_joins: ClassVar[bool] = False
+    """Whether a concatenation's inputs must share one range, even if that leaves one of them few levels."""
+
+    def rewrite(self, graph: Graph, recipe: Recipe) -> None:
+        """Its own passes over the float graph, after the common ones."""
+
+    def fuses(self, node: Node, follower: Node) -> bool:
+        """Whether the runtime applies the follower before it rounds the node's output."""
+        computes = node.config.output == "own" and activation_of(node.layer) is None
+        return computes and activation_of(follower.layer) in ("relu", "relu6")
+
+    def observer(self, graph: Graph) -> Observer:
+        return Observer()
+
+    def breaks_limits(self, graph: Graph) -> bool:
+        return False
+
+    def meet_limits(self, graph: Graph) -> dict[str, float]:
+        """Moves scales until the hardware can use them, and notes each move. Returns the new ones, by layer."""
+        return {}
+
+
+TARGETS: dict[str | None, GraphTarget] = {None: GraphTarget()}
+
+
+def add_target(target: GraphTarget) -> None:
+    """Makes the target's name valid for `Recipe(target=...)`, and as a preset."""
+    TARGETS[target.name] = target
+    PRESETS[str(target.name)] = {**target.preset, "target": target.name}

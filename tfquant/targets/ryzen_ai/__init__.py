@@ -1,0 +1,53 @@
+"""AMD's Ryzen AI NPU: power-of-two scales, its own pools and sigmoids, and limits on its shifts."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import onnx_ir as ir
+
+from tfquant.exporting.job import FloatOp
+from tfquant.exporting.target import Target
+from tfquant.graph import Graph, Node
+from tfquant.recipe import Recipe
+from tfquant.targets.ryzen_ai import limits, onnx_file
+from tfquant.targets.ryzen_ai.layers import is_npu_leaky_relu
+from tfquant.targets.ryzen_ai.operators import use_npu_operators
+from tfquant.targets.ryzen_ai.pools import PoolInputs
+
+_POWER_OF_TWO = {"format": "int8", "scale": "power_of_two", "update": "learned"}
+
+
+class RyzenAI(Target):
+    name = "ryzen-ai"
+    preset: ClassVar[Mapping[str, Any]] = {
+        "rules": [
+            {"weight": {**_POWER_OF_TWO, "granularity": "tensor"}, "bias": _POWER_OF_TWO, "activation": _POWER_OF_TWO},
+            # It runs on the CPU, where rounding the probabilities would gain nothing.
+            {"layer": "softmax", "skip": True, "optional": True},
+        ],
+    }
+    ties_joins = True
+    batch_size = 1
+    is_cpu = False
+
+    def rewrite(self, graph: Graph, recipe: Recipe) -> None:
+        use_npu_operators(graph, recipe)
+
+    def fuses(self, node: Node, follower: Node) -> bool:
+        return node.config.linear if is_npu_leaky_relu(follower.layer) else super().fuses(node, follower)
+
+    def observer(self, graph: Graph) -> PoolInputs:
+        return PoolInputs(graph)
+
+    def breaks_limits(self, graph: Graph) -> bool:
+        return limits.breaks_limits(graph)
+
+    def meet_limits(self, graph: Graph) -> dict[str, float]:
+        return limits.meet_limits(graph)
+
+    def edit_onnx(self, graph: ir.Graph) -> None:
+        onnx_file.fuse_hard_sigmoids(graph)
+        onnx_file.join_pool_factors(graph)
+
+    def float_ops(self, graph: ir.Graph) -> list[FloatOp]:
+        return onnx_file.unquantized_ops(graph)
