@@ -6,9 +6,9 @@ import keras
 import numpy as np
 
 from tfquant.analysis import advice
-from tfquant.analysis.results import Comparison, Distribution, Error, Finding, LayerComparison
 from tfquant.analysis.inspection import activation_format, average_bits, weight_format
 from tfquant.analysis.measuring import Activation, Measurements, is_full, weighted_nodes
+from tfquant.analysis.results import Comparison, Distribution, Error, Finding, LayerComparison
 from tfquant.analysis.scoring import Scorer, with_labels
 from tfquant.analysis.twins import Probe, Twins, add_outputs, sqnr_of, worst_sqnr
 from tfquant.analysis.units import Unit, bytes_of, units_of

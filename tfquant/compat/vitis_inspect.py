@@ -10,11 +10,11 @@ from tfquant.errors import TfquantError
 from tfquant.files import PathLike, replacing
 from tfquant.graph import Graph, Node, place_quantizers, prepare, write_record
 from tfquant.graph.sites import sites_of
-from tfquant.targets.ryzen_ai.layers import is_npu_leaky_relu
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike, Objects
 from tfquant.recipe import Precision, Recipe, resolve
 from tfquant.registry import activation_of
+from tfquant.targets.ryzen_ai.layers import is_npu_leaky_relu
 
 __all__ = ["VitisInspector"]
 

@@ -19,7 +19,7 @@ from tfquant.compat.vitis.options import (
     refuse,
 )
 from tfquant.compat.vitis.strategy import read_strategy, write_strategy
-from tfquant.errors import TfquantError, check_choice, warn
+from tfquant.errors import TfquantError, check_choice
 from tfquant.exporting import dump
 from tfquant.files import PathLike
 from tfquant.graph import Copier, example_for, quantizers_in, read_record, trace

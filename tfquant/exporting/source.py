@@ -75,7 +75,9 @@ class Source:
 
         def note(node: Node, quantizer: Quantizer, x: tf.Tensor, grid: Grid, site: int) -> tf.Tensor:
             rounded, is_constant = grid.round(x), quantizer.role != "activation"
-            scale, zero_point = (None if value is None else np.asarray(value) for value in (grid.scale, grid.zero_point))
+            scale, zero_point = (
+                None if value is None else np.asarray(value) for value in (grid.scale, grid.zero_point)
+            )
             layer = quantizer.sources[site][0] if quantizer.sources else node.name
             grid = grid._replace(scale=scale, zero_point=zero_point)
             found[node, quantizer] = Rounding(layer, node, quantizer, grid, rounded.numpy() if is_constant else None)

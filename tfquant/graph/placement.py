@@ -152,7 +152,7 @@ class _Placer:
             if self._share(node, sources):
                 return self._inherit(node, y)
             if original in self.final:
-                self.graph.note_float(node.name, "stays float, since it is the last layer and its inputs' ranges differ")
+                self.graph.note_float(node.name, "stays float, since it comes last and its inputs' ranges differ")
                 return y
 
         fixed = kind if isinstance(kind, tuple) else None

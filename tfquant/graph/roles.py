@@ -1,7 +1,6 @@
 """What a recipe's roles mean for one node: blocks follow its channels, and a matmul has a right operand."""
 
 from dataclasses import replace
-from typing import Any
 
 import keras
 

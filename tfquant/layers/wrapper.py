@@ -100,13 +100,17 @@ class QuantizeWrapper(StoredLayer):
         if self.bias_precision and (self.norm or bias_of(self.layer) is not None):
             self.bias_quantizer = self._make_quantizer("bias", self.bias_precision, (None,), role="bias")
 
-    def _make_quantizer(self, name: str, precision: Precision | None, shape: Sequence[int | None], **options: Any) -> Quantizer:
+    def _make_quantizer(
+        self, name: str, precision: Precision | None, shape: Sequence[int | None], **options: Any
+    ) -> Quantizer:
         trainable = self.trainable and not self._freeze_ranges
         quantizer = Quantizer(precision, name=f"{name}_quantizer", track=self.track, trainable=trainable, **options)
         quantizer.build(tuple(shape))
         return quantizer
 
-    def compute_output_spec(self, *args: Any, input_scale: tf.Tensor | None = None, training: Any = None, **kwargs: Any) -> Any:
+    def compute_output_spec(
+        self, *args: Any, input_scale: tf.Tensor | None = None, training: Any = None, **kwargs: Any
+    ) -> Any:
         outputs = self.layer(*args, **kwargs)
         if self.norm and not self.norm.built:
             self.norm.build(outputs.shape)
@@ -137,7 +141,9 @@ class QuantizeWrapper(StoredLayer):
         factor = tf.math.rsqrt(norm.moving_variance + norm.epsilon)
         return tf.reshape(factor * norm.gamma if norm.scale else factor, channel_shape(weights_of(self.layer)[0]))
 
-    def quantized_weights(self, input_scale: tf.Tensor | None, training: bool | None) -> tuple[list[tf.Tensor], tf.Tensor | None]:
+    def quantized_weights(
+        self, input_scale: tf.Tensor | None, training: bool | None
+    ) -> tuple[list[tf.Tensor], tf.Tensor | None]:
         """`folded_weights`, on their grids."""
         values, bias = self.folded_weights()
         derived = self.bias_quantizer is not None and self.bias_quantizer.grid().source == "derived"
@@ -194,7 +200,9 @@ class QuantizeWrapper(StoredLayer):
         channels_first = getattr(self.layer, "data_format", None) == "channels_first"
         return tf.nn.bias_add(outputs, tf.cast(bias, outputs.dtype), "NC..." if channels_first else "N...C")
 
-    def _normalize_for_a_while(self, norm: keras.Layer, x: tf.Tensor, deployed_bias: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _normalize_for_a_while(
+        self, norm: keras.Layer, x: tf.Tensor, deployed_bias: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         """The normalized values and a bias still to add. Both ways are computed: replicas cannot assign in a branch."""
         live = tf.convert_to_tensor(self.steps) < self.live_steps
         rounding_error = deployed_bias - self.folded_weights()[1]

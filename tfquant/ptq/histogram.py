@@ -1,7 +1,6 @@
 """The distribution of a tensor's values, in memory that does not grow with the data."""
 
 import math
-from typing import Any
 
 import numpy as np
 import tensorflow as tf

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from typing import Any
 
 import keras
 import numpy as np

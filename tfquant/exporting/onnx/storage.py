@@ -38,7 +38,7 @@ def container_for(rounding: Rounding, pack: bool) -> Container:
     else:
         raise TfquantError(
             f"The {quantizer.role} of {rounding.layer} is in {rounding.grid.name}, which QuantizeLinear cannot hold: "
-            "ONNX has integers and float8_e4m3fn or float8_e5m2, with stored scales. Quantize to one of those to export."
+            "ONNX has integers and float8_e4m3fn or float8_e5m2, with stored scales. Quantize to one of those."
         )
     if rounding.values is None and rounding.grid.rounding in ("floor", "truncate"):
         raise TfquantError(

@@ -14,8 +14,8 @@ import numpy as np
 from tfquant.errors import TfquantError
 from tfquant.graph import Graph, Node, annotate
 from tfquant.layers import Quantizer, QuantizeWrapper
-from tfquant.targets.ryzen_ai.layers import NpuHardSigmoid, is_npu_leaky_relu
 from tfquant.registry import computes_as, config_for
+from tfquant.targets.ryzen_ai.layers import NpuHardSigmoid, is_npu_leaky_relu
 
 # The cost of moving a position by one. A coarser step loses a bit; a finer one clips, which is far worse.
 _COARSER = {"bias": 1, "weight": 2, "activation": 8}

@@ -3,8 +3,20 @@
 import numpy as np
 import onnx_ir as ir
 
-from tfquant.exporting.onnx.edits import DQ, Q, RESHAPES, add, append, array, find, is_constant, producer, replace, rewire
 from tfquant.exporting.job import FloatOp
+from tfquant.exporting.onnx.edits import (
+    DQ,
+    RESHAPES,
+    Q,
+    add,
+    append,
+    array,
+    find,
+    is_constant,
+    producer,
+    replace,
+    rewire,
+)
 from tfquant.exporting.onnx.runtime import float_nodes, layer_name
 from tfquant.targets.ryzen_ai.layers import SIXTH
 

@@ -9,9 +9,9 @@ import numpy as np
 from tfquant.graph.graph import Graph, Node, Tensor
 from tfquant.graph.sites import sites_of
 from tfquant.layers import ChannelScale, Operation
-from tfquant.targets.ryzen_ai.layers import LEAKY_SLOPE, NpuAveragePool, NpuHardSigmoid, pool_factor
 from tfquant.recipe import Recipe, resolve
 from tfquant.registry import activation_of, computes_as
+from tfquant.targets.ryzen_ai.layers import LEAKY_SLOPE, NpuAveragePool, NpuHardSigmoid, pool_factor
 
 _KINDS = {"HardSigmoid": "hard_sigmoid", "HardSilu": "hard_silu"}
 _SIGMOID = "relu6(x + 3) * 2731/16384"

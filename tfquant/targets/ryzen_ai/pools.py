@@ -4,8 +4,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfquant.graph import Graph, Node
-from tfquant.layers import Grid, Quantizer
 from tfquant.graph.target import Observer
+from tfquant.layers import Grid, Quantizer
 from tfquant.targets.ryzen_ai.layers import NpuAveragePool
 
 _KEPT_VALUES = 2**22
