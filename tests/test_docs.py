@@ -12,6 +12,7 @@ import tfquant
 from tests.layer_table import table
 from tests.models import normal, small_cnn
 from tfquant.cli import main
+from tfquant.graph.target import TARGETS
 from tfquant.recipe.presets import PRESETS
 from tfquant.registry.config import REGISTRY
 
@@ -31,7 +32,9 @@ def examples(page):
 
 @pytest.fixture
 def restored_registries():
-    registries = [(registry, dict(registry)) for registry in (REGISTRY, keras.saving.get_custom_objects())]
+    registries = [
+        (registry, dict(registry)) for registry in (REGISTRY, PRESETS, TARGETS, keras.saving.get_custom_objects())
+    ]
     yield
     for registry, before in registries:
         registry.clear()

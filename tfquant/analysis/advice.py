@@ -28,12 +28,8 @@ def for_weights(unit: Unit, record: Record) -> Advice:
     precision = next(filter(None, (precision for _, precision in unit.weights)), None)
     if precision is None or record.recipe is None:
         return Advice("its weights are too coarse", None)
-    if (
-        precision.is_calibrated
-        and precision.granularity == "tensor"
-        and not record.target.name
-        and unit.kind != "Embedding"
-    ):
+    has_one_scale = precision.is_calibrated and precision.granularity == "tensor"
+    if has_one_scale and not record.target.name and unit.kind != "Embedding":
         return Advice("all its channels share one scale", Rule(name=unit.name, weight={"granularity": "channel"}))
     wider = "int8_narrow" if precision.is_integer and precision.format.bits < 8 else FLOAT
     return Advice(f"{precision.format.name} is too coarse for its weights", Rule(name=unit.name, weight=wider))

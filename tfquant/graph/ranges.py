@@ -98,7 +98,7 @@ def make_quantizers(graph: Graph, *, calibrated: bool) -> None:
 
 
 def _absorbed_activation(range: Range) -> str | None:
-    kinds = {use.relu and activation_of(use.relu.layer) for use in range.uses}
+    kinds = {activation_of(use.relu.layer) if use.relu else None for use in range.uses}
     # A power of two cannot end the range at exactly 6.
     if len(kinds) > 1 or not range.precision.zero_point or (kinds == {"relu6"} and range.precision.scale != "float"):
         return None

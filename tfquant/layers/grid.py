@@ -14,7 +14,8 @@ from tfquant.recipe import Precision
 
 _SMALLEST_SCALE = 2.0**-40
 
-Values: TypeAlias = tf.Tensor | np.ndarray
+Values: TypeAlias = tf.types.experimental.TensorLike
+"""A tensor, an array or a number."""
 
 
 class Grid(NamedTuple):

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfquant import _internals
 from tfquant.errors import TfquantError
 from tfquant.layers.base import StoredLayer, serializable
+from tfquant.layers.grid import Values
 from tfquant.layers.quantizer import Quantizer
 from tfquant.recipe import Precision, SettingsLike, complete
 from tfquant.registry import Weight, bias_of, config_for, register, weights_of
@@ -108,9 +109,7 @@ class QuantizeWrapper(StoredLayer):
         quantizer.build(tuple(shape))
         return quantizer
 
-    def compute_output_spec(
-        self, *args: Any, input_scale: tf.Tensor | None = None, training: Any = None, **kwargs: Any
-    ) -> Any:
+    def compute_output_spec(self, *args: Any, input_scale: Values = None, training: Any = None, **kwargs: Any) -> Any:
         outputs = self.layer(*args, **kwargs)
         if self.norm and not self.norm.built:
             self.norm.build(outputs.shape)
@@ -141,9 +140,7 @@ class QuantizeWrapper(StoredLayer):
         factor = tf.math.rsqrt(norm.moving_variance + norm.epsilon)
         return tf.reshape(factor * norm.gamma if norm.scale else factor, channel_shape(weights_of(self.layer)[0]))
 
-    def quantized_weights(
-        self, input_scale: tf.Tensor | None, training: bool | None
-    ) -> tuple[list[tf.Tensor], tf.Tensor | None]:
+    def quantized_weights(self, input_scale: Values, training: bool | None) -> tuple[list[tf.Tensor], tf.Tensor | None]:
         """`folded_weights`, on their grids."""
         values, bias = self.folded_weights()
         derived = self.bias_quantizer is not None and self.bias_quantizer.grid().source == "derived"
@@ -172,7 +169,7 @@ class QuantizeWrapper(StoredLayer):
         return [rounded for rounded, _ in results], results[0][1]
 
     def call(
-        self, inputs: Any, *args: Any, input_scale: tf.Tensor | None = None, training: bool | None = None, **kwargs: Any
+        self, inputs: Any, *args: Any, input_scale: Values = None, training: bool | None = None, **kwargs: Any
     ) -> Any:
         values, bias = self.quantized_weights(input_scale, training)
         live_norm = self.norm if self.norm and self.live and self.norm.trainable and training else None

@@ -44,7 +44,7 @@ class Monitor(keras.callbacks.Callback):
         self._sample: list[list[np.ndarray]] = []
 
     def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
-        quantized = getattr(self.model, "student", self.model)
+        quantized: keras.Model = getattr(self.model, "student", self.model)
         if not quantizers_in(quantized):
             raise TfquantError(f"Monitor finds no quantizer in {quantized.name!r}. Train the result of quantize.")
         if not self._sample:
@@ -79,7 +79,7 @@ class Monitor(keras.callbacks.Callback):
             if quantizer.role == "activation":
                 low, high = usage.range or (None, None)
                 values = {"range_min": low, "range_max": high, "clipped": usage.clipped, "activation_sqnr": sqnr}
-            part = quantizer.sources[site][0] if quantizer.sources else self._wrapped.get(quantizer, quantizer.name)
+            part = quantizer.sources[site][0] if quantizer.sources else self._wrapped.get(quantizer) or quantizer.name
             name = self._origins.get(part, [part])[0]
             for what, value in values.items():
                 if value is not None:
