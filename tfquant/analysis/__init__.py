@@ -3,5 +3,3 @@
 from tfquant.analysis.comparison import compare
 from tfquant.analysis.inspection import inspect
 from tfquant.analysis.searching import search
-
-__all__ = ["compare", "inspect", "search"]

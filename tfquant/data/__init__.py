@@ -3,5 +3,3 @@
 from tfquant.data.batches import Batch, batches, generated_batch, input_names
 from tfquant.data.files import read_data
 from tfquant.data.sources import Data, Nested, peek
-
-__all__ = ["Batch", "Data", "Nested", "batches", "generated_batch", "input_names", "peek", "read_data"]

@@ -2,5 +2,3 @@
 
 from tfquant.exporting.api import export
 from tfquant.exporting.dumping import dump
-
-__all__ = ["dump", "export"]

@@ -33,24 +33,3 @@ def trace_quantized(model: keras.Model, example: Any = None) -> tuple[Annotation
     """The annotated graph of a quantized model's own layers, and what the model remembers."""
     record = read_record(model)
     return annotate(record.restore(trace(model, example))), record
-
-
-__all__ = [
-    "Annotations",
-    "Copier",
-    "Graph",
-    "Node",
-    "Note",
-    "Record",
-    "Tensor",
-    "annotate",
-    "example_for",
-    "is_float",
-    "place_quantizers",
-    "prepare",
-    "quantizers_in",
-    "read_record",
-    "trace",
-    "trace_quantized",
-    "write_record",
-]

@@ -6,17 +6,3 @@ from tfquant.layers.operation import Operation
 from tfquant.layers.parts import AttentionOutput, AttentionSoftmax, ChannelScale, Regroup
 from tfquant.layers.quantizer import Quantizer, intercept
 from tfquant.layers.wrapper import QuantizeWrapper
-
-__all__ = [
-    "AttentionOutput",
-    "AttentionSoftmax",
-    "ChannelScale",
-    "Grid",
-    "Operation",
-    "QuantizeWrapper",
-    "QuantizedCell",
-    "Quantizer",
-    "Regroup",
-    "grid_for_range",
-    "intercept",
-]

@@ -1,5 +1,3 @@
 """Post-training quantization."""
 
 from tfquant.ptq.api import calibrate, quantize
-
-__all__ = ["calibrate", "quantize"]

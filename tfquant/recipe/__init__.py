@@ -3,18 +3,3 @@
 from tfquant.recipe.precision import FLOAT, Precision, SettingsLike, complete
 from tfquant.recipe.recipe import Recipe, RecipeLike, as_recipe, check_all_rules_match, check_version, resolve
 from tfquant.recipe.rule import Rule, Site
-
-__all__ = [
-    "FLOAT",
-    "Precision",
-    "Recipe",
-    "RecipeLike",
-    "Rule",
-    "SettingsLike",
-    "Site",
-    "as_recipe",
-    "check_all_rules_match",
-    "check_version",
-    "complete",
-    "resolve",
-]

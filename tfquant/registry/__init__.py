@@ -14,18 +14,3 @@ from tfquant.registry.config import (
 )
 
 register_builtins()
-
-__all__ = [
-    "OWN",
-    "SAME",
-    "QuantizeConfig",
-    "Weight",
-    "activation_of",
-    "bias_of",
-    "computes_as",
-    "config_for",
-    "function_name",
-    "register",
-    "registered_class",
-    "weights_of",
-]

@@ -3,5 +3,3 @@
 from tfquant.training.distillation import distill
 from tfquant.training.freezing import Freeze
 from tfquant.training.monitoring import Monitor
-
-__all__ = ["Freeze", "Monitor", "distill"]

@@ -1,5 +1,3 @@
 """Frozen TensorFlow graphs, written from a Keras model."""
 
 from tfquant.exporting.frozen.writer import write_frozen
-
-__all__ = ["write_frozen"]
