@@ -1,6 +1,8 @@
 """What tfquant raises and warns on purpose."""
 
 import difflib
+import inspect
+import traceback
 import warnings
 from collections.abc import Iterable
 
@@ -14,7 +16,12 @@ class TfquantWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, TfquantWarning, stacklevel=3)
+    """The warning points at the line of the user's program that called tfquant."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    modules = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
+    outermost = max(depth for depth, module in enumerate(modules) if module == "tfquant")
+    outside = (depth for depth, module in enumerate(modules) if depth > outermost and module != "contextlib")
+    warnings.warn(message, TfquantWarning, stacklevel=1 + next(outside, outermost))
 
 
 def suggestion(word: object, choices: Iterable[str]) -> str:
