@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-import tempfile
+import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from tfquant.errors import TfquantError
 PathLike = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 4 * 2**20
+
+# A SavedModel or a folder of images may also hold an earlier result.
+_NEVER_READ_FROM_FOLDERS = (".h", ".h5", ".html", ".json", ".keras", ".onnx", ".tflite")
 
 
 def read_text(path: PathLike, what: str) -> str:
@@ -26,16 +30,38 @@ def read_text(path: PathLike, what: str) -> str:
         raise TfquantError(f"The {what} {path} is not UTF-8 text. Save it again as UTF-8.") from error
 
 
+def protect(output: PathLike | None, *inputs: object) -> None:
+    """Raises if writing `output` would replace an input, under any of its names, or a part of a folder that is one."""
+    if output is None or not Path(output).is_file():
+        return
+    output = Path(output)
+    folders = [] if output.suffix.lower() in _NEVER_READ_FROM_FOLDERS else output.resolve().parents
+    for given in (given for given in inputs if isinstance(given, str | os.PathLike) and os.path.exists(given)):  # noqa: PTH110
+        if any(place.samefile(given) for place in (output, *folders)):
+            raise TfquantError(f"Writing {output} would overwrite the input {given}. Choose another output.")
+
+
+@contextlib.contextmanager
+def draft_beside(path: Path) -> Iterator[Path]:
+    """Yields a free name in the folder of `path`, and afterwards removes whatever has that name.
+
+    It is not in a temporary folder: on Windows, what is moved out of one keeps its owner-only rights.
+    """
+    # Keras picks the file format by a lower-case suffix.
+    draft = path.parent / f".tfquant-{secrets.token_hex(8)}{path.suffix.lower()}"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+        finally:
+            shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise TfquantError(f"Cannot write {path}: {error.strerror or error}. Choose another path.") from error
+
+
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yields a draft's path; the draft replaces `path` only if the block completes."""
-    path = Path(path)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tfquant-") as folder:
-            # Keras picks the file format by a lower-case suffix.
-            draft = Path(folder, f"draft{path.suffix.lower()}")
-            yield draft
-            draft.replace(path)
-    except OSError as error:
-        raise TfquantError(f"Cannot write {path}: {error.strerror or error}. Choose another path.") from error
+    with draft_beside(Path(path)) as draft:
+        yield draft
+        draft.replace(path)

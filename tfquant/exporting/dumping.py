@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import re
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,12 +14,13 @@ import numpy as np
 from tfquant.errors import TfquantError
 from tfquant.exporting.api import open_source
 from tfquant.exporting.source import Source
-from tfquant.files import PathLike
+from tfquant.files import PathLike, draft_beside
 from tfquant.formats import Integer
 from tfquant.graph import Node, is_float, quantizers_in
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, intercept
 from tfquant.loading import as_model
 from tfquant.progress import progress
+from tfquant.quiet import quiet
 
 MANIFEST = "manifest.json"
 _HEADER = {"kind": "tfquant dump", "format_version": 1}
@@ -37,6 +37,7 @@ class _Tensor(NamedTuple):
     grid: Grid | None = None
 
 
+@quiet()
 def dump(
     quantized: Any, data: Any, directory: PathLike, *, floats: bool = False, weights_only: bool = False
 ) -> dict[str, Any]:
@@ -182,24 +183,19 @@ def _write(tensor: _Tensor, directory: Path, stem: str, floats: bool) -> dict[st
 @contextlib.contextmanager
 def _replacing_dump(directory: Path) -> Iterator[Path]:
     """Yields a draft folder. If the block completes, its dump takes the place of the one in `directory`."""
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        earlier = _files_of(directory)
-        with tempfile.TemporaryDirectory(dir=directory, prefix=".tfquant-") as folder:
-            draft, retired = Path(folder, "draft"), Path(folder, "retired")
-            draft.mkdir()
-            yield draft
-            new = _files_of(draft)
-            if foreign := [name for name in new if name not in earlier and (directory / name).exists()]:
-                raise TfquantError(
-                    f"{directory / foreign[-1]} is not part of an earlier dump by tfquant, and would be overwritten. "
-                    "Move it, or choose another folder."
-                )
-            # The manifest goes first and comes last, so that it never describes a mixture.
-            moves = [(directory / name, retired / name) for name in reversed(earlier)]
-            _move_all(moves + [(draft / name, directory / name) for name in new])
-    except OSError as error:
-        raise TfquantError(f"Cannot write {directory}: {error.strerror or error}. Choose another folder.") from error
+    with draft_beside(directory / MANIFEST) as folder:
+        earlier, draft, retired = _files_of(directory), folder / "draft", folder / "retired"
+        draft.mkdir(parents=True)
+        yield draft
+        new = _files_of(draft)
+        if foreign := [name for name in new if name not in earlier and (directory / name).exists()]:
+            raise TfquantError(
+                f"{directory / foreign[-1]} is not part of an earlier dump by tfquant, and would be overwritten. "
+                "Move it, or choose another folder."
+            )
+        # The manifest goes first and comes last, so that it never describes a mixture.
+        moves = [(directory / name, retired / name) for name in reversed(earlier)]
+        _move_all(moves + [(draft / name, directory / name) for name in new])
 
 
 def _files_of(directory: Path) -> list[str]:

@@ -10,7 +10,7 @@ from tfquant import _internals
 from tfquant.compat.vitis.options import Options
 from tfquant.errors import TfquantError, check_choice
 from tfquant.exporting import export
-from tfquant.files import replacing
+from tfquant.files import draft_beside, replacing
 from tfquant.graph import Copier, Tensor, quantizers_in, trace
 from tfquant.graph.sites import downstream
 from tfquant.layers import QuantizeWrapper
@@ -131,8 +131,8 @@ def write_output(quantized: keras.Model, options: Options, data: Any = None) -> 
         with replacing(f"{path}.h5") as draft:
             quantized.save(draft)
     elif kind == "tf":
-        with replacing(path) as draft:
+        with draft_beside(path) as earlier, replacing(path) as draft:
             quantized.export(str(draft), format="tf_saved_model", verbose=False)
             # A folder cannot be renamed over a full one. Any but an earlier SavedModel stays, and is an error.
             if (path / "saved_model.pb").is_file():
-                path.rename(draft.with_name("earlier"))
+                path.rename(earlier)
