@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -68,3 +68,23 @@ def _is_pure(op: str) -> bool:
         return bool(_STRUCTURE.fullmatch(op) or tensor_function(f"tf.raw_ops.{op}"))
     except TfquantError:
         return False
+
+
+def rewritten(
+    graph_def: GraphDef, ops: Collection[str], rewrite: Callable[[tf.Operation], tf.Tensor | None]
+) -> GraphDef:
+    """`rewrite` may build a replacement for each node of these types. The node keeps its name and passes that on."""
+    if not any(node.op in ops for node in graph_def.node):
+        return graph_def
+    replacements = {}
+    with imported(graph_def).as_default() as graph:
+        for op in (op for op in graph.get_operations() if op.type in ops):
+            with graph.name_scope(f"{op.name}/"):
+                replacements[op.name] = rewrite(op)
+    result = graph.as_graph_def()
+    for node in result.node:
+        if (y := replacements.get(node.name)) is not None:
+            node.op, node.input[:] = "Identity", [y.name]
+            node.ClearField("attr")
+            node.attr["T"].type = y.dtype.as_datatype_enum
+    return result

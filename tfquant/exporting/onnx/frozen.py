@@ -13,6 +13,7 @@ from tfquant.errors import TfquantError, summary
 from tfquant.exporting.job import Artifact, Options
 from tfquant.exporting.onnx.conversion import DEFAULT_OPSET, HIGHEST_OPSET, convert
 from tfquant.exporting.onnx.float16 import as_float16
+from tfquant.exporting.onnx.frozen_grids import convertible, runnable
 from tfquant.exporting.onnx.runtime import as_artifact
 from tfquant.exporting.onnx.writer import rename
 from tfquant.exporting.verification import GENERATED_SAMPLES, Function, run_in_parts
@@ -38,7 +39,9 @@ def convert_frozen(
     outputs = frozen_outputs(path, graph_def)
     names, batch_size = [x.name for x in inputs], inputs[0].shape[0]
     channels_first = _channels_first(graph_def, inputs) if options.layout == "NCHW" else []
-    frozen = Artifact(b"", "TensorFlow", runner(graph_def, names, outputs), names, outputs, batch_size=batch_size)
+    frozen = Artifact(
+        b"", "TensorFlow", runner(runnable(graph_def), names, outputs), names, outputs, batch_size=batch_size
+    )
 
     generated = Batch(generated_batch(inputs, GENERATED_SAMPLES, unknown=96))
     stream = iter([generated]) if data is None else batches(data, inputs, steps=steps)
@@ -51,12 +54,14 @@ def convert_frozen(
             raise TfquantError(f"{path} fails in TensorFlow: {summary(error)}. Pass data that it takes.") from error
 
     tensors = [{tensor_name(name): name for name in side} for side in (names, outputs)]
+    graph_def, notes = convertible(graph_def)
     model = convert(graph_def, tensors[0], tensors[1], opset, [tensor_name(name) for name in channels_first])
     rename(model, path.stem, lambda name, *_: name.rpartition("/")[0] or None)
     loading: dict[str, Any] = {"channels_first": channels_first, "batch_size": batch_size}
     artifact = (
         as_float16(model, options.float16, first, **loading) if options.float16 else as_artifact(model, **loading)
     )
+    artifact.notes += notes
     if not has_grids:
         rounded = "the graph rounds in float32; for integer kernels, export the Keras model"
         artifact.all_float = rounded if rounds_in_float else "the graph is not quantized"
