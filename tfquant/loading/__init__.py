@@ -6,42 +6,44 @@ import sys
 import keras
 
 from tfquant.errors import TfquantError
-from tfquant.files import PathLike
 from tfquant.loading.check import convert_and_check
 from tfquant.loading.keras2 import open_keras2
 from tfquant.loading.keras3 import open_keras3
+from tfquant.loading.keras_quantized import as_float
 from tfquant.loading.model_file import read_model_file
 from tfquant.loading.tfmot import convert_tfmot, is_quantized_by_tfmot
 from tfquant.loading.types import ModelLike, Objects, OldModel
+from tfquant.quiet import quiet
 
 __all__ = ["as_model", "load"]
 
 
-def load(path: PathLike, custom_objects: Objects | None = None, *, safe_mode: bool = True) -> keras.Model:
+@quiet()
+def load(path: ModelLike, custom_objects: Objects | None = None, *, safe_mode: bool = True) -> keras.Model:
     """Opens a float or quantized model, saved by Keras 3, Keras 2 or tfmot, as a Keras 3 model.
 
     Args:
-        path: a `.keras` or `.h5` file, or a Keras 2 SavedModel folder.
-        custom_objects: custom classes and functions by name. A Lambda layer's function goes under the layer's name.
+        path: A `.keras` or `.h5` file, a Keras 2 SavedModel folder, or a `tf_keras` model in memory.
+        custom_objects: Custom classes and functions by name. A Lambda layer's function goes under the layer's name.
         safe_mode: `False` lets the file run the Python code it holds or names. Only for files you trust.
     """
-    file = read_model_file(path)
+    if isinstance(path, keras.Model):
+        return path
     objects = {**keras.saving.get_custom_objects(), **(custom_objects or {})}
+    tf_keras = sys.modules.get("tf_keras")  # nobody holds one of its models without having imported it
+    if tf_keras and isinstance(path, tf_keras.Model):
+        return _convert(path, objects)
+    if not isinstance(path, str | os.PathLike):
+        raise TfquantError(f"Expected a Keras model or the path of a saved one, not {type(path).__name__}.")
+    file = read_model_file(path)
     if file.keras2:
         return _convert(open_keras2(file, objects, safe_mode), objects)
     return open_keras3(file, objects, safe_mode)
 
 
 def as_model(model: ModelLike, custom_objects: Objects | None = None) -> keras.Model:
-    """A Keras 3 model as it is, a path loaded, or a `tf_keras` model converted."""
-    if isinstance(model, keras.Model):
-        return model
-    if isinstance(model, str | os.PathLike):
-        return load(model, custom_objects)
-    tf_keras = sys.modules.get("tf_keras")  # nobody holds one of its models without having imported it
-    if tf_keras and isinstance(model, tf_keras.Model):
-        return _convert(model, {**keras.saving.get_custom_objects(), **(custom_objects or {})})
-    raise TfquantError(f"Expected a Keras model or the path of a saved one, not {type(model).__name__}.")
+    """The model that a verb works on: as `load` gives it, and without Keras's own quantization."""
+    return as_float(load(model, custom_objects))
 
 
 def _convert(old: OldModel, objects: Objects) -> keras.Model:

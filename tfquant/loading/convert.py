@@ -1,6 +1,7 @@
 """Walking a `tf_keras` model's graph to build the same graph in Keras 3."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -36,11 +37,16 @@ class Conversion:
     def __init__(self, objects: Objects) -> None:
         self.objects = objects
         self.graphs: dict[OldLayer, ConvertedModel] = {}
+        self.remarks: set[str] = set()
+        """The warnings that have been given, of those that are about the whole model."""
+        self._names: dict[str, str] = {}
         self._made: dict[OldLayer, Callable] = {}
         self._passes_masks = False
         self._twins: list[tuple[OldLayer, keras.Layer]] = []
 
     def run(self, old: OldModel) -> ConvertedModel:
+        parts = (part.name for part in (old, *old.submodules))
+        self._names = {name: name for name in parts if "/" not in name}
         self.layer(old, None if _internals.keras2_nodes(old) else custom.input_specs(old))
         for source, target in self._twins:
             try:
@@ -61,12 +67,20 @@ class Conversion:
             )
         return self.graphs[old]
 
+    def name(self, old: str) -> str:
+        """Keras 3 allows no slash in a name. It becomes an underscore, with a number if that name is taken."""
+        if "/" in old and old not in self._names:
+            wish, taken = old.replace("/", "_"), set(self._names.values())
+            numbered = (f"{wish}_{number}" for number in itertools.count(1))
+            self._names[old] = next(name for name in itertools.chain([wish], numbered) if name not in taken)
+        return self._names.get(old, old)
+
     def layer(self, old: OldLayer, specs: Any = None) -> Callable:
         """The Keras 3 counterpart of a layer or model: a layer, or a function of the same arguments."""
         if old not in self._made:
             if hasattr(old, "keras3_layer"):
                 new = old.keras3_layer()
-                new.trainable = old.trainable
+                new.name, new.trainable = self.name(old.name), old.trainable
             elif converter := layers.converter_of(old):
                 new = converter(old, self)
             else:
@@ -103,7 +117,7 @@ class Conversion:
         for tensor, name in zip(old.inputs, old.input_names, strict=True):
             if not isinstance(tensor.type_spec, tf.TensorSpec) or tensor.shape.rank is None:
                 raise TfquantError(f"Input {name!r} is ragged, sparse or of unknown rank. Use a dense input.")
-            shape, name = tuple(tensor.shape), name.replace("/", "_")
+            shape, name = tuple(tensor.shape), self.name(name)
             tensors[id(tensor)] = keras.Input(batch_shape=shape, dtype=tensor.dtype.name, name=name)
         for node in _internals.keras2_nodes(old):
             if type(node.layer).__name__ in ("AddLoss", "AddMetric"):
@@ -118,10 +132,10 @@ class Conversion:
                 raise
             except Exception as error:
                 raise _cannot_convert(node.layer, error) from error
-            _name_operations(outputs, keras.tree.flatten((args, kwargs)), layers.name_of(node.layer), named)
+            _name_operations(outputs, keras.tree.flatten((args, kwargs)), self.name(node.layer.name), named)
             steps.append(step)
         try:
-            new = keras.Model(*_translated((old.input, old.output), tensors), name=layers.name_of(old))
+            new = keras.Model(*_translated((old.input, old.output), tensors), name=self.name(old.name))
         except ValueError as error:
             raise _cannot_convert(old, error) from error
         return ConvertedModel(old, new, steps)
@@ -130,10 +144,10 @@ class Conversion:
         old = node.layer
         kind, expected = type(old).__name__, tf.nest.flatten(node.outputs)
         if kind in ("TFOpLambda", "SlicingOpLambda"):
-            return operations.call_function(f"tf.{old.symbol}", args, kwargs, expected, layers.name_of(old))
+            return operations.call_function(f"tf.{old.symbol}", args, kwargs, expected, self.name(old.name))
         if kind == "TensorFlowOpLayer":
             call = operations.raw_call(old, keras.tree.flatten(args))
-            return operations.call_function(*call, expected, layers.name_of(old))
+            return operations.call_function(*call, expected, self.name(old.name))
         # A recorded `training=None` would override the mode of the model around the layer.
         kwargs = {key: value for key, value in kwargs.items() if value is not None}
         new = self.layer(old, node.call_args[0] if node.call_args else None)

@@ -2,9 +2,6 @@
 
 import contextlib
 import copy
-import logging
-import warnings
-from collections.abc import Iterator
 
 import h5py
 import keras
@@ -25,7 +22,7 @@ def open_keras3(file: ModelFile, objects: Objects, safe_mode: bool) -> keras.Mod
     unknown = screening.unknown_objects(bare, objects, _is_builtin)
 
     def attempt(config: Config, compile: bool) -> keras.Model:
-        with staged(file, config) as path, _quiet(), keras.saving.custom_object_scope(objects):
+        with staged(file, config) as path, keras.saving.custom_object_scope(objects):
             model = keras.saving.load_model(path, objects, compile=compile, safe_mode=safe_mode)
         if file.container == "h5" and model.compiled:
             _restore_optimizer(model, file)
@@ -78,21 +75,3 @@ def _is_builtin(name: str, entry: Config) -> bool:
     homes = (keras, keras.layers, keras.activations, keras.initializers, keras.regularizers, keras.constraints)
     in_keras = str(entry.get("module")).startswith("keras")
     return in_keras or name in ("Functional", "DTypePolicy") or any(hasattr(home, name) for home in homes)
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Holds back Keras's remarks on a model that was never compiled or trained, or on an optimizer mended here."""
-
-    def matters(record: logging.LogRecord) -> bool:
-        remarks = ("No training configuration", "Compiled the loaded model", "Error in loading the saved optimizer")
-        return not record.getMessage().startswith(remarks)
-
-    logger = logging.getLogger("absl")
-    logger.addFilter(matters)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
-            yield
-    finally:
-        logger.removeFilter(matters)

@@ -34,8 +34,17 @@ def converter_of(old: OldLayer) -> Converter | None:
     return CONVERTERS.get(kind, rebuild)
 
 
-def name_of(old: OldLayer) -> str:
-    return old.name.replace("/", "_")
+def built_like(old: OldLayer, inputs: Any, **changes: Any) -> OldLayer:
+    """A new `tf_keras` layer with the config of `old`, built for `inputs`. Its weights are yet to be set."""
+    import tf_keras
+
+    config = {**old.get_config(), **changes}
+    # Custom ones cannot be looked up by name here.
+    config |= {key: getattr(old, key, config[key]) for key in config if key.endswith(("_regularizer", "_constraint"))}
+    config |= {key: "zeros" for key in config if key.endswith("_initializer")}
+    twin = type(old).from_config(config)
+    twin(keras.tree.map_structure(lambda x: tf_keras.Input(batch_shape=x.shape, dtype=x.dtype), inputs))
+    return twin
 
 
 def rebuild(old: OldLayer, conversion: Context, **changes: Any) -> keras.Layer:
@@ -60,7 +69,7 @@ def _construct(old: OldLayer, conversion: Context, **changes: Any) -> keras.Laye
     if issubclass(cls, keras.layers.RNN):
         accepted |= {*inspect.signature(keras.layers.RNN.__init__).parameters}
     options: Config = {}
-    for key, value in {**old.get_config(), **_common(old), **changes}.items():
+    for key, value in {**old.get_config(), **_common(old, conversion), **changes}.items():
         if key not in accepted:
             if value and key not in _IDLE_OPTIONS and key != "activity_regularizer":
                 warn(f"Layer {old.name!r} loses its option {key!r}, which Keras 3 lacks.")
@@ -78,9 +87,9 @@ def _construct(old: OldLayer, conversion: Context, **changes: Any) -> keras.Laye
     return new
 
 
-def _common(old: OldLayer) -> dict[str, Any]:
+def _common(old: OldLayer, conversion: Context) -> dict[str, Any]:
     policy = old.dtype_policy.name
-    return {"name": name_of(old), "dtype": None if policy == "_infer" else policy}
+    return {"name": conversion.name(old.name), "dtype": None if policy == "_infer" else policy}
 
 
 def _helper(old: OldLayer, key: str, saved: Config | str, conversion: Context) -> object:
@@ -123,7 +132,7 @@ def _relu(old: OldLayer, conversion: Context) -> keras.Layer:
 
 
 def _lambda(old: OldLayer, conversion: Context) -> keras.Layer:
-    return keras.layers.Lambda(old.function, mask=old.mask, arguments=dict(old.arguments), **_common(old))
+    return keras.layers.Lambda(old.function, mask=old.mask, arguments=dict(old.arguments), **_common(old, conversion))
 
 
 def _lookup(old: OldLayer, conversion: Context) -> keras.Layer:
@@ -141,7 +150,7 @@ def _recurrent(old: OldLayer, conversion: Context) -> Callable:
         forward, backward = (_unconnected_rnn(half, conversion) for half in (rnn, old.backward_layer))
         # Both versions put "forward_" and "backward_" before the names of the halves.
         forward.name, backward.name = forward.name.removeprefix("forward_"), backward.name.removeprefix("backward_")
-        new = keras.layers.Bidirectional(forward, old.merge_mode, backward_layer=backward, **_common(old))
+        new = keras.layers.Bidirectional(forward, old.merge_mode, backward_layer=backward, **_common(old, conversion))
         conversion.with_weights(rnn, new.forward_layer)
         conversion.with_weights(old.backward_layer, new.backward_layer)
         new.forward_layer.supports_masking = new.backward_layer.supports_masking = True  # or Keras warns
@@ -176,7 +185,7 @@ def _time_distributed(old: OldLayer, conversion: Context) -> Callable:
             inner = conversion.layer(old.layer, step)
             if not isinstance(inner, keras.Layer):
                 inner = conversion.with_weights(old.layer, _unconnected_rnn(old.layer, conversion))
-            made.append(keras.layers.TimeDistributed(inner, **_common(old)))
+            made.append(keras.layers.TimeDistributed(inner, **_common(old, conversion)))
             conversion.pass_masks_through(made[0])
         return made[0](inputs, **kwargs)
 
@@ -186,12 +195,14 @@ def _time_distributed(old: OldLayer, conversion: Context) -> Callable:
 CONVERTERS: dict[str, Converter] = {
     "BatchNormalization": _batch_normalization,
     "Lambda": _lambda,
-    "LeakyReLU": lambda old, _: keras.layers.LeakyReLU(float(old.alpha), **_common(old)),
+    "LeakyReLU": lambda old, conversion: keras.layers.LeakyReLU(float(old.alpha), **_common(old, conversion)),
     "ReLU": _relu,
-    "ThresholdedReLU": lambda old, _: keras.layers.ReLU(threshold=float(old.theta), **_common(old)),
+    "ThresholdedReLU": lambda old, conversion: keras.layers.ReLU(
+        threshold=float(old.theta), **_common(old, conversion)
+    ),
     "TimeDistributed": _time_distributed,
     "StackedRNNCells": lambda old, conversion: keras.layers.StackedRNNCells(
-        [conversion.layer(cell) for cell in old.cells], **_common(old)
+        [conversion.layer(cell) for cell in old.cells], **_common(old, conversion)
     ),
     **dict.fromkeys(("IntegerLookup", "StringLookup", "TextVectorization"), _lookup),
     **dict.fromkeys(

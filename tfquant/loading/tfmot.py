@@ -15,7 +15,6 @@ from tfquant.graph import Graph, Node, Tensor, annotate, is_float, place_quantiz
 from tfquant.graph.graph import like
 from tfquant.layers import Quantizer, QuantizeWrapper, grid_for_range
 from tfquant.loading.convert import Conversion
-from tfquant.loading.layers import name_of
 from tfquant.loading.tfmot_check import check_against_tfmot
 from tfquant.loading.tfmot_layers import Mark
 from tfquant.loading.tfmot_ranges import FakeQuant
@@ -37,9 +36,10 @@ def is_quantized_by_tfmot(old: Any) -> bool:
 
 
 def convert_tfmot(old: Any, objects: dict[str, Any]) -> keras.Model:
-    marked = Conversion(objects).run(old).new
+    conversion = Conversion(objects)
+    marked = conversion.run(old).new
     graph = prepare(marked, _BASE)
-    graph.output_names = [name.replace("/", "_") for name in getattr(old, "output_names", None) or graph.output_names]
+    graph.output_names = list(map(conversion.name, getattr(old, "output_names", None) or graph.output_names))
     kernels = _weight_ranges(marked, graph)
     _mark_joined_tensors(graph)
     marks = {node: node.layer for node in graph.nodes if isinstance(node.layer, Mark)}
@@ -73,7 +73,7 @@ def convert_tfmot(old: Any, objects: dict[str, Any]) -> keras.Model:
             quantizer.set_grid(grid_for_range(quantizer.precision, -peak, peak).scale)
     write_record(graph, recipe)
     check_against_tfmot(old, quantized, quantizers, {node.layer.weight_quantizers[0] for node in kernels})
-    graph.warn_of_notes(f"Opening tfmot's {name_of(old)!r}")
+    graph.warn_of_notes(f"Opening tfmot's {old.name!r}")
     return quantized
 
 

@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.errors import TfquantError, warn
-from tfquant.loading.layers import CONVERTERS, name_of
+from tfquant.loading.layers import CONVERTERS, built_like
+from tfquant.loading.tfmot_compression import COMPRESSION_CONVERTERS
 from tfquant.loading.tfmot_ranges import FakeQuant, range_of
 from tfquant.loading.types import Config, Context, Objects, OldLayer
 from tfquant.registry import QuantizeConfig, register
@@ -48,14 +49,20 @@ def tfmot_objects() -> Objects:
     finally:
         os.environ.pop("TF_USE_LEGACY_KERAS", None)
         os.environ.update({} if before is None else {"TF_USE_LEGACY_KERAS": before})
-    with tfmot.quantization.keras.quantize_scope() as scope:
-        classes = {name: cls for objects in scope.custom_objects for name, cls in objects.items()}
+    scopes = (
+        tfmot.quantization.keras.quantize_scope(),
+        tfmot.sparsity.keras.prune_scope(),
+        tfmot.clustering.keras.cluster_scope(),
+    )
+    classes = {name: cls for scope in scopes for objects in scope.custom_objects for name, cls in objects.items()}
+    schedules = tfmot.sparsity.keras.ConstantSparsity, tfmot.sparsity.keras.PolynomialDecay
+    classes |= {cls.__name__: cls for cls in (*schedules, *classes["ClusterWeights"].__subclasses__())}
     return {**classes, "QuantizeWrapperV2": _internals.loadable_tfmot_wrapper(classes["QuantizeWrapperV2"])}
 
 
 def _quantize_layer(old: OldLayer, conversion: Context) -> Callable:
     range = range_of(old.quantizer, getattr(old, "quantizer_vars", None), old.name)
-    return Mark(range, id(old), name=name_of(old)) if range else lambda inputs, **_: inputs
+    return Mark(range, id(old), name=conversion.name(old.name)) if range else lambda inputs, **_: inputs
 
 
 def _annotation(old: OldLayer, conversion: Context) -> Callable:
@@ -64,7 +71,7 @@ def _annotation(old: OldLayer, conversion: Context) -> Callable:
 
 
 def _wrapper(old: OldLayer, conversion: Context) -> Callable:
-    inner, name = old.layer, name_of(old.layer)
+    inner, name = old.layer, conversion.name(old.layer.name)
     weights, activations, output = _internals.tfmot_quantizers(old)
     if len(activations) > 1:
         raise TfquantError(f"Layer {inner.name!r} has several quantized activations. Quantize the float model instead.")
@@ -107,15 +114,8 @@ def _float_twin(
     wrapper: OldLayer, inputs: Any, changes: Config, rounded: list[tf.Variable], ranges: dict[str, FakeQuant]
 ) -> OldLayer:
     """The wrapped layer as it was: tfmot replaces its weights and its activation with rounded ones."""
-    import tf_keras
-
     inner = wrapper.layer
-    config = {**inner.get_config(), **changes}
-    # Custom ones cannot be looked up by name here.
-    config |= {key: getattr(inner, key, config[key]) for key in config if key.endswith(("_regularizer", "_constraint"))}
-    config |= {key: "zeros" for key in config if key.endswith("_initializer")}
-    twin = type(inner).from_config(config)
-    twin(keras.tree.map_structure(lambda x: tf_keras.Input(batch_shape=x.shape, dtype=x.dtype), inputs))
+    twin = built_like(inner, inputs, **changes)
     values = {_short_name(variable): variable.numpy() for variable in [*inner.weights, *rounded]}
     if len(values) != len(twin.weights):
         raise ValueError("its weights do not have distinct names")
@@ -129,6 +129,7 @@ def _short_name(variable: tf.Variable) -> str:
 
 
 TFMOT_CONVERTERS = {
+    **COMPRESSION_CONVERTERS,
     "QuantizeAnnotate": _annotation,
     "QuantizeLayer": _quantize_layer,
     "QuantizeWrapper": _wrapper,
