@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 set -euo pipefail
 
-usage="Usage: docker_build.sh -t cpu|gpu|rocm [-b BASE] [-- DOCKER_OPTION...]
+usage="Usage: docker_build.sh -t cpu|gpu|rocm [-f tf2] [-b BASE] [-- DOCKER_OPTION...]
 Builds the image tfquant:cpu, tfquant:gpu or tfquant:rocm. -b replaces its base image."
 
 fail() {
@@ -10,9 +10,10 @@ fail() {
 }
 
 target='' base=''
-while getopts :t:b:h option; do
+while getopts :t:f:b:h option; do
     case $option in
         t) target=$OPTARG ;;
+        f) [[ $OPTARG == tf2 ]] || fail "The only framework is tf2, not '$OPTARG'." ;; # as in Vitis AI's script
         b) base=$OPTARG ;;
         h) echo "$usage" && exit ;;
         :) fail "-$OPTARG needs a value." ;;

@@ -61,6 +61,10 @@ def test_build_names_the_image_and_its_base(script, tmp_path, target, base):
     assert settings["BASE"].startswith(base)
 
 
+def test_build_takes_the_framework_flag_of_vitis_ai(script):
+    assert docker_arguments(script("build", "-t", "gpu", "-f", "tf2")) == docker_arguments(script("build", "-t", "gpu"))
+
+
 def test_build_takes_another_base_and_docker_options(script):
     arguments = docker_arguments(script("build", "-t", "rocm", "-b", "mine:1", "--", "--label", "a=b c"))
     assert "BASE=mine:1" in values(arguments, "--build-arg")
@@ -113,6 +117,7 @@ def test_the_exit_status_is_dockers(script):
     [
         ("build", {}, "Choose a target"),
         ("build -t", {}, "-t needs a value"),
+        ("build -t cpu -f pytorch", {}, "only framework is tf2"),
         ("build -t cuda", {}, "Unknown target 'cuda'"),
         ("build -t cpu --no-cache", {}, "go after --"),
         ("run", {}, "Name an image"),
