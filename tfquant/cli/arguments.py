@@ -5,7 +5,6 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 
 from tfquant.cli import commands
-from tfquant.exporting.job import INTERFACE_TYPES
 from tfquant.recipe.presets import PRESETS
 
 
@@ -32,11 +31,13 @@ def make_parser() -> ArgumentParser:
     _add_recipe(quantize)
     _add_data(quantize, "typical inputs; without them the ranges must come from training", required=False)
 
-    export = command(commands.export, output="the .onnx, .tflite or .pb file to write", json=True)
+    export = command(commands.export, output="the .onnx, .tflite, .pb or .h file to write", json=True)
     _add_data(export, "inputs to check the file on; without them they are generated", required=False)
     export.add_argument("--no-float", dest="allow_float", action="store_false", help="fail if anything runs in float")
-    export.add_argument("--input-type", choices=INTERFACE_TYPES, default="float32")
-    export.add_argument("--output-type", choices=INTERFACE_TYPES, default="float32")
+    export.add_argument("--target", help="the runtime or chip to write for; the default is the recipe's")
+    export.add_argument("--accelerator", help="the NPU to compile for, where the target has several")
+    for flag in ("--input-type", "--output-type"):
+        export.add_argument(flag, type=_types, default="float32", help="float32, int8, uint8, int16, or a=int8,b=int16")
     export.add_argument("--batch-size", type=int, help="fix the batch dimension")
     export.add_argument("--layout", type=str.upper, choices=("NHWC", "NCHW"), default="NHWC", help="of ONNX inputs")
     export.add_argument("--opset", type=int)
@@ -79,6 +80,10 @@ def _add_data(parser: ArgumentParser, purpose: str, *, required: bool) -> None:
     group.add_argument("--mean", type=_numbers, default=(0.0,), help="one number, or one a channel: 0.485,0.456,0.406")
     group.add_argument("--std", type=_numbers, default=(1.0,), help="as --mean")
     group.add_argument("--steps", type=int, help="the most batches to use")
+
+
+def _types(text: str) -> str | dict[str, str]:
+    return {name: dtype for name, _, dtype in (x.rpartition("=") for x in text.split(","))} if "=" in text else text
 
 
 def _number(text: str) -> float:

@@ -35,7 +35,7 @@ def export(arguments: Namespace) -> None:
     """Writes a file for a runtime, and checks it against the model. A frozen .pb is a source too."""
     model = arguments.model if is_frozen_graph(arguments.model) else _model(arguments, arguments.model)
     names = ("allow_float", "input_type", "output_type", "batch_size", "layout", "opset", "pack", "float_bias", "steps")
-    options = {name: getattr(arguments, name) for name in names}
+    options = {name: getattr(arguments, name) for name in (*names, "target", "accelerator")}
     float16 = False if arguments.float16 is None else arguments.float16 or True
     _show(arguments, tfquant.export(model, arguments.output, _data(arguments, model), float16=float16, **options))
 

@@ -1,30 +1,33 @@
 """`export`."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.data import Batch, batches, generated_batch
 from tfquant.errors import TfquantError, check_choice, warn
 from tfquant.exporting.frozen import write_frozen
-from tfquant.exporting.job import Artifact, Options
+from tfquant.exporting.job import Artifact, InterfaceTypes, Options
 from tfquant.exporting.onnx import write_onnx
 from tfquant.exporting.onnx.frozen import convert_frozen
 from tfquant.exporting.report import ExportReport, describe_float_ops
 from tfquant.exporting.source import Source
+from tfquant.exporting.target import Target, with_files
 from tfquant.exporting.tflite import write_tflite
 from tfquant.exporting.verification import GENERATED_SAMPLES, Function, verify
 from tfquant.files import PathLike, replacing
 from tfquant.graph import Copier, Graph, Note, example_for, quantizers_in, read_record, trace
+from tfquant.graph.target import TARGETS
 from tfquant.layers import Quantizer
 from tfquant.loading import as_model
 from tfquant.loading.frozen import is_frozen_graph
+from tfquant.recipe import Recipe
 
 WRITERS: dict[str, Callable[[Source, Options], Artifact]] = {
     ".onnx": write_onnx,
@@ -44,6 +47,8 @@ def export(
     path: PathLike,
     data: Any = None,
     *,
+    target: str | None = None,
+    accelerator: str | None = None,
     allow_float: bool = True,
     input_type: Any = "float32",
     output_type: Any = "float32",
@@ -59,10 +64,13 @@ def export(
 
     Args:
         model: A quantized or float model, or the path of one. For ONNX, also the path of a frozen `.pb` graph.
-        path: The suffix picks the format: `.onnx`, `.tflite` or `.pb`. An earlier file survives any failure.
+        path: The suffix picks the format: `.onnx`, `.tflite`, `.pb`, or `.h` for C source. An earlier file survives
+            any failure.
         data: Inputs for the check, of any kind that `quantize` takes. Without, they are generated.
+        target: The runtime or chip to write and check the file for. The default is the recipe's.
+        accelerator: The NPU to compile for, where the target has several.
         allow_float: If false, an operation that would run in float is an error.
-        input_type, output_type: "float32", "int8", "uint8" or "int16".
+        input_type, output_type: "float32", "int8", "uint8" or "int16", or a dict of those by name.
         batch_size: Fixes the batch dimension.
         layout: "NCHW" gives an ONNX file channels-first image inputs.
         opset: The ONNX opset. The default is 17, or what the model's formats need.
@@ -72,11 +80,12 @@ def export(
         steps: The most batches to take from `data`.
     """
     path = Path(path)
-    check_choice("file type", path.suffix.lower(), WRITERS)
-    types = (_type_name(input_type), _type_name(output_type))
-    options = Options(*types, batch_size, str(layout).upper(), opset, float16, pack, float_bias)
+    check_choice("file type", path.suffix.lower(), [*WRITERS, *_native_targets()])
+    check_choice("target", target, filter(None, TARGETS) if target else [target])
+    types = (_type_names(input_type), _type_names(output_type))
+    options = Options(*types, batch_size, str(layout).upper(), opset, float16, pack, float_bias, accelerator)
     if not is_frozen_graph(model):
-        artifact, reference, stream = _convert_model(model, path.suffix.lower(), options, data, steps)
+        artifact, reference, stream = _convert_model(model, path.suffix.lower(), target, options, data, steps)
     elif path.suffix.lower() == ".onnx":
         artifact, reference, stream = convert_frozen(Path(model), options, data, steps)
     else:
@@ -110,15 +119,26 @@ def export(
         notes=notes,
         all_float=artifact.all_float,
         missing_in_migraphx=artifact.missing_in_migraphx,
+        findings=artifact.findings,
     )
 
 
 def _convert_model(
-    model: Any, suffix: str, options: Options, data: Any, steps: int | None
+    model: Any, suffix: str, target: str | None, options: Options, data: Any, steps: int | None
 ) -> tuple[Artifact, Function, Iterator[Batch]]:
     """The file, the model as a function to check it against, and the batches to check it on."""
-    source, stream = open_source(model, data, steps)
-    artifact = WRITERS[suffix](source, options)
+    model = as_model(model)
+    chosen = with_files(TARGETS[target] if target else read_record(model).target)
+    if suffix not in (*WRITERS, *chosen.writers):
+        owner = _native_targets()[suffix]
+        if target:
+            raise TfquantError(f"The target {target!r} has no {suffix} files. Use target={owner.name!r}.")
+        chosen = owner
+    if options.accelerator and not (chosen.accelerators and suffix in chosen.writers):
+        raise TfquantError(f"accelerator does not apply to this target's {suffix} files. Leave it out, or set target.")
+    source, stream = open_source(model, data, steps, chosen.name)
+    options.check_names(source.input_names, source.output_names)
+    artifact = {**WRITERS, **chosen.writers}[suffix](source, options)
     artifact.notes[:0] = [*source.record.notes, *source.graph.notes]
     if not source.roundings:
         artifact.all_float = "the model is not quantized"
@@ -128,13 +148,21 @@ def _convert_model(
     return artifact, lambda inputs: traced(*inputs), stream
 
 
-def open_source(model: Any, data: Any, steps: int | None) -> tuple[Source, Iterator[Batch]]:
+def _native_targets() -> dict[str, Target]:
+    """For each kind of file that only targets write, the first that does."""
+    targets = reversed(list(map(with_files, TARGETS.values())))
+    return {suffix: target for target in targets for suffix in target.writers if suffix not in WRITERS}
+
+
+def open_source(model: Any, data: Any, steps: int | None, target: str | None = None) -> tuple[Source, Iterator[Batch]]:
     """A model as it will be deployed, and the batches to run it on."""
     model = as_model(model)
     _check_exportable(model)
     example, data = example_for(model, data)
     is_mixed = any("16" in layer.compute_dtype for layer in _internals.all_layers(model))
     record, graph = read_record(model), trace(Copier(float32=True)(model) if is_mixed else model, example)
+    if target:
+        record = record._replace(recipe=replace(record.recipe or Recipe([]), target=target))
     if record.target.breaks_limits(graph):
         record.target.meet_limits(graph := trace(Copier(float32=True)(model), example))
         graph.warn_of_notes(f"What is written differs from {model.name!r}")
@@ -169,6 +197,10 @@ def _generated(graph: Graph) -> Batch:
     return Batch(values)
 
 
-def _type_name(dtype: Any) -> str:
-    """Takes a name, or NumPy's or TensorFlow's type."""
-    return dtype if isinstance(dtype, str) else getattr(dtype, "name", None) or np.dtype(dtype).name
+def _type_names(types: Any) -> InterfaceTypes:
+    """Takes names, or NumPy's or TensorFlow's types."""
+
+    def name_of(dtype: Any) -> str:
+        return getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype)
+
+    return {key: name_of(dtype) for key, dtype in types.items()} if isinstance(types, Mapping) else name_of(types)

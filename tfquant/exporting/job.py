@@ -1,6 +1,6 @@
 """What every exporter is given, and what it gives back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,23 +11,28 @@ from tfquant.graph import Note
 
 INTERFACE_TYPES = ("float32", "int8", "uint8", "int16")
 
+InterfaceTypes = str | Mapping[str, str]
+"""One type for all inputs or all outputs, or one for each by name. Those that are not named stay float32."""
+
 
 @dataclass(frozen=True)
 class Options:
     """The options of `export` that shape the file."""
 
-    input_type: str = "float32"
-    output_type: str = "float32"
+    input_type: InterfaceTypes = "float32"
+    output_type: InterfaceTypes = "float32"
     batch_size: int | None = None
     layout: str = "NHWC"
     opset: int | None = None
     float16: bool | Sequence[str] = False
     pack: bool = True
     float_bias: bool = False
+    accelerator: str | None = None
 
     def __post_init__(self) -> None:
-        check_choice("input_type", self.input_type, INTERFACE_TYPES)
-        check_choice("output_type", self.output_type, INTERFACE_TYPES)
+        for name, types in (("input_type", self.input_type), ("output_type", self.output_type)):
+            for dtype in [types] if isinstance(types, str) else types.values():
+                check_choice(name, dtype, INTERFACE_TYPES)
         check_choice("layout", self.layout, ("NHWC", "NCHW"))
         for name in ("batch_size", "opset"):
             if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value > 0):
@@ -36,6 +41,11 @@ class Options:
         is_list = isinstance(ops, list | tuple) and ops and all(isinstance(op, str) for op in ops)
         if not (is_list or isinstance(ops, bool) or (ops and isinstance(ops, str))):
             raise TfquantError(f'float16 is True, False or a list of op names such as ["add"], not {str(ops)[:80]}.')
+
+    def check_names(self, inputs: list[str], outputs: list[str]) -> None:
+        for what, types, names in (("input", self.input_type, inputs), ("output", self.output_type, outputs)):
+            for name in () if isinstance(types, str) else types:
+                check_choice(what, name, names)
 
     def refuse_float16_if(self, is_quantized: bool) -> None:
         if self.float16 and is_quantized:
@@ -46,6 +56,15 @@ class Options:
         for name, value in vars(self).items():
             if name not in names and value != getattr(Options, name):
                 raise TfquantError(f"{name} does not apply to {suffix} files. Leave it out.")
+
+
+def type_for(name: str, types: InterfaceTypes) -> str:
+    return types if isinstance(types, str) else types.get(name, "float32")
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The base of what a target's own tools say about a file. A subclass prints as lines of the report."""
 
 
 class FloatOp(NamedTuple):
@@ -74,6 +93,7 @@ class Artifact:
     all_float: str | None = None
     """Why every operation is in float, if that is so. It takes the place of `float_ops`."""
     missing_in_migraphx: dict[str, list[str]] | None = None
+    findings: Findings | None = None
 
 
 def to_integers(x: np.ndarray, port: dict[str, Any]) -> np.ndarray:

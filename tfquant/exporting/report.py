@@ -1,11 +1,11 @@
 """What an export found."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from tfquant.exporting.job import FloatOp
+from tfquant.exporting.job import Findings, FloatOp
 from tfquant.graph import Note
 from tfquant.metrics import Gap
 
@@ -31,6 +31,8 @@ class ExportReport:
     """Why every operation is in float, if that is so. `float_ops` is then empty."""
     missing_in_migraphx: dict[str, list[str]] | None = None
     """For a frozen graph: each op that MIGraphX's parser lacks, and the layers that use it."""
+    findings: Findings | None = None
+    """What the target's own tools found, such as the memory that the file needs."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -39,6 +41,7 @@ class ExportReport:
             "gaps": {name: gap.to_dict() for name, gap in self.gaps.items()},
             "float_ops": [op._asdict() for op in self.float_ops],
             "notes": [note._asdict() for note in self.notes],
+            "findings": self.findings and asdict(self.findings),
         }
 
     def __str__(self) -> str:
@@ -56,6 +59,7 @@ class ExportReport:
             if self.all_float
             else f"In float: {describe_float_ops(self.float_ops) or 'nothing'}",
             *([] if self.missing_in_migraphx is None else [_describe_missing(self.missing_in_migraphx)]),
+            *([str(self.findings)] if self.findings else []),
             *(f"Note on {note}" for note in self.notes),
         ]
         return "\n".join(lines)

@@ -7,14 +7,17 @@ import numpy as np
 import onnx_ir as ir
 
 from tfquant.errors import TfquantError
+from tfquant.exporting.job import InterfaceTypes, type_for
 from tfquant.exporting.onnx.activations import Parameters
 from tfquant.exporting.onnx.edits import DQ, Q, add, array, constant, producer, readers, replace, replace_output, rewire
 
 
-def set_interface(graph: ir.Graph, input_type: str, output_type: str) -> dict[str, dict[str, Any]]:
+def set_interface(
+    graph: ir.Graph, input_types: InterfaceTypes, output_types: InterfaceTypes
+) -> dict[str, dict[str, Any]]:
     """Moves the first and last rounding out of the file. Returns each such tensor's type, scale and zero point."""
     ports = {}
-    for x in _floats(graph.inputs) if input_type != "float32" else ():
+    for x, input_type in _retyped(graph.inputs, input_types):
         grids = {node.inputs[1:] if node and node.op_type == Q else () for node in readers(x)}
         grid = grids.pop() if len(grids) == 1 else ()
         ports[str(x.name)], own = _port(graph, x, grid, input_type)
@@ -23,7 +26,7 @@ def set_interface(graph: ir.Graph, input_type: str, output_type: str) -> dict[st
                 replace(node.outputs[0], x)
             else:
                 rewire(node, add(graph, DQ, x, *own), *grid)
-    for y in _floats(graph.outputs) if output_type != "float32" else ():
+    for y, output_type in _retyped(graph.outputs, output_types):
         source = producer(identity.inputs[0] if (identity := producer(y, "Identity")) else y, DQ)
         grid = source.inputs[1:] if source else ()
         ports[str(y.name)], own = _port(graph, y, grid, output_type)
@@ -47,5 +50,6 @@ def _port(graph: ir.Graph, x: ir.Value, grid: Parameters, wanted: str) -> tuple[
     return {"dtype": wanted, "scale": float(scale), "zero_point": shifted}, own
 
 
-def _floats(tensors: Iterable[ir.Value]) -> list[ir.Value]:
-    return [x for x in tensors if x.dtype == ir.DataType.FLOAT]
+def _retyped(tensors: Iterable[ir.Value], types: InterfaceTypes) -> list[tuple[ir.Value, str]]:
+    wanted = [(x, type_for(str(x.name), types)) for x in tensors if x.dtype == ir.DataType.FLOAT]
+    return [(x, dtype) for x, dtype in wanted if dtype != "float32"]

@@ -5,7 +5,7 @@ from importlib.metadata import version
 import numpy as np
 
 from tfquant.errors import TfquantError, summary
-from tfquant.exporting.job import Artifact, FloatOp, Options
+from tfquant.exporting.job import Artifact, FloatOp, Options, type_for
 from tfquant.exporting.source import Source
 from tfquant.exporting.tflite.conversion import convert, quiet
 from tfquant.exporting.tflite.editor import Subgraph, write
@@ -41,7 +41,8 @@ def _write(source: Source, options: Options, batch_size: int | None) -> Artifact
     for subgraph in subgraphs:
         fuse(subgraph)
     main, *bodies = (Lowering(subgraph, markers, options.pack) for subgraph in subgraphs)
-    main.run(dict.fromkeys(inputs, options.input_type), dict.fromkeys(outputs, options.output_type))
+    input_types = {name: type_for(name, options.input_type) for name in inputs}
+    main.run(input_types, {name: type_for(name, options.output_type) for name in outputs})
     for body in bodies:
         body.run({}, {})
     content = write(subgraphs, inputs, outputs)
