@@ -11,6 +11,7 @@ from tfquant.graph.recurrent import inner_sites, quantize_cells
 from tfquant.graph.roles import Roles, right_operand_roles, roles_for
 from tfquant.graph.sites import downstream, input_site, is_untrained, sites_of, untrained_nodes
 from tfquant.graph.target import TARGETS
+from tfquant.graph.ties import tie_states
 from tfquant.layers import Quantizer, QuantizeWrapper
 from tfquant.recipe import Precision, Recipe, check_all_rules_match, resolve
 from tfquant.registry import config_for, registered_class, weights_of
@@ -22,7 +23,9 @@ def place_quantizers(graph: Graph, recipe: Recipe, extents: Mapping[Tensor, Exte
     `extents` are rough ranges of the tensors, which show where sharing one would starve a tensor. None means
     that there is no data, so that training has to find the ranges.
     """
-    graph.rewrite(_Placer(graph, recipe, extents or {}).place)
+    placer = _Placer(graph, recipe, extents or {})
+    graph.rewrite(placer.place)
+    tie_states(graph, recipe.states, placer.grids.rounders)
     make_quantizers(graph, calibrated=extents is not None)
 
 

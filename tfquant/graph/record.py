@@ -31,6 +31,10 @@ class Record(NamedTuple):
     def target(self) -> GraphTarget:
         return TARGETS[self.recipe.target if self.recipe else None]
 
+    @property
+    def states(self) -> Mapping[str, str | int]:
+        return self.recipe.states if self.recipe else {}
+
     def restore(self, graph: Graph) -> Graph:
         """Gives the trace of a quantized model back what placement knew."""
         graph.gains, graph.origins, graph.reasons = dict(self.gains), dict(self.origins), dict(self.reasons)

@@ -1,38 +1,68 @@
 """Quantizers inside recurrent layers, which a graph cannot open because they loop."""
 
+from dataclasses import replace
+
 import keras
 
 from tfquant import _internals
-from tfquant.graph.graph import Graph, Node
+from tfquant.graph.graph import Graph, Node, Tensor
 from tfquant.graph.roles import Roles, is_named, roles_for
+from tfquant.graph.sites import sites_of
+from tfquant.graph.target import TARGETS
+from tfquant.layers.carry import state_variables
 from tfquant.layers.cells import CELL_FAMILIES, Families, QuantizedCell, operations_in
-from tfquant.recipe import Recipe, SettingsLike, Site
+from tfquant.layers.loops import cells_of, is_plain, loop_options, loops_in, with_loops, with_options
+from tfquant.recipe import Precision, Recipe, SettingsLike, Site, complete
 from tfquant.registry import computes_as
 
-_LOOPS = (keras.layers.RNN, keras.layers.SimpleRNN, keras.layers.LSTM, keras.layers.GRU)
-_LOOP_OPTIONS = ("return_sequences", "return_state", "go_backwards", "stateful", "unroll", "zero_output_for_mask")
+_MERGES = {"sum": keras.layers.Add, "mul": keras.layers.Multiply, "ave": keras.layers.Average}
 
 
 def inner_sites(node: Node, site: Site) -> dict[str, Site]:
-    """For a recurrent layer, what rules select each family of its cells' operations by."""
+    """For a recurrent layer, what rules select its cells by, and each family of their operations."""
     if node.config.family != "recurrent":
         return {}
     found = {family for layer in _internals.all_layers(node.layer) for family in operations_in(layer).values()}
     families = [family for family in CELL_FAMILIES if family in found or not found]
-    return {family: site | Site(kinds=frozenset([family])) for family in families}
+    return {family: site | Site(kinds=frozenset([family])) for family in (*families, "cell")}
+
+
+def split_merges(graph: Graph, recipe: Recipe) -> None:
+    """Where a `Bidirectional` gets integer cells, the arithmetic that merges its directions needs a range too."""
+    if not any(computes_as(node.layer, keras.layers.Bidirectional) for node in graph.nodes):
+        return
+    sites, apart = sites_of(graph), {}
+
+    def split(node: Node) -> list[Tensor] | None:
+        layer = node.layer
+        merge = computes_as(layer, keras.layers.Bidirectional) and _MERGES.get(layer.merge_mode)
+        if not (merge and _cell_precision(recipe, node, inner_sites(node, sites[node])["cell"])):
+            return None
+        if layer not in apart:
+            apart[layer] = graph.names[node.name] = with_options(layer)
+            apart[layer].merge_mode = None
+        (merged, *states), node.layer = node.outputs, apart[layer]
+        directions = [keras.KerasTensor(merged.shape, merged.dtype) for _ in range(2)]
+        node.outputs = [*directions, *states]
+        graph.nodes.append(node)
+        return [graph.add(merge(dtype=layer.dtype_policy), directions, of=node, part=layer.merge_mode), *states]
+
+    graph.rewrite(split)
 
 
 def quantize_cells(
     graph: Graph, recipe: Recipe, node: Node, site: Site, roles: Roles, done: dict[keras.Layer, keras.Layer]
 ) -> Roles:
-    """Gives a recurrent node cells that round, if a rule asks for that. Returns the roles that are left to place.
+    """Gives a recurrent node cells that round, if a rule or the target asks for that. Returns the roles left to place.
 
     `done` has the layers that were replaced before, so that a shared layer stays shared.
     """
     sites = inner_sites(node, site)
     if not sites:
         return roles
+    results = _cell_precision(recipe, node, sites.pop("cell"))
     families = {family: _settings(recipe, node, inner, family) for family, inner in sites.items()}
+    families |= {"cell": {"activation": results.to_dict()}} if results else {}
     products = roles_for(recipe, node, sites["matmul"])
     roles = roles | {role: products[role] for role in ("weight", "weight_gradient") if role in products}
     if not any(families.values()):
@@ -41,49 +71,65 @@ def quantize_cells(
         graph.note(node.name, "the operations inside its cell stay float, since it is no SimpleRNN, LSTM or GRU")
         return roles
     if node.layer not in done:
-        done[node.layer] = _with_quantized_cells(node.layer, node.name, families, node.inputs[0].shape)
+        done[node.layer] = _with_quantized_cells(node, families)
     node.layer = graph.names[node.name] = done[node.layer]
+    if results and results.format.bits > 8 and (weight := roles.get("weight")) and weight.format.bits > 6:
+        # CMSIS-NN has no 16-bit product with a scale for each channel, and those scales would be much of the arena.
+        roles["weight"] = replace(weight, granularity="tensor") if weight.granularity == "channel" else weight
     # The first product rounds the layer's input.
     return roles | {"input": None} if "input" in families["matmul"] else roles
 
 
+def _cell_precision(recipe: Recipe, node: Node, site: Site) -> Precision | None:
+    """That of every result inside the cell: what a rule for "cell" says, or else what the target needs."""
+    precision, needed = roles_for(recipe, node, site).get("activation"), TARGETS[recipe.target].cell_format
+    if precision and not is_named(recipe, site, "cell", "activation"):
+        precision = complete(needed, "activation") if precision.is_integer else None
+    # A clipped state stays wrong, however seldom that happens.
+    return precision and replace(precision, calibration="minmax", update="auto")
+
+
 def _settings(recipe: Recipe, node: Node, site: Site, family: str) -> dict[str, SettingsLike]:
     roles = roles_for(recipe, node, site)
-    # No runtime has integers inside a cell, so those that a recipe gives to all layers stop at its door.
+    # Integers that a recipe gives to the inputs of all layers stop at the cell's door.
     if (precision := roles.get("input")) and precision.is_integer and not is_named(recipe, site, family, "input"):
         del roles["input"]
     return {role: given.to_dict() for role in ("input", "gradient") if (given := roles.get(role))}
 
 
 def _has_known_cells(layer: keras.Layer) -> bool:
-    if computes_as(layer, keras.layers.Bidirectional):
-        return _has_known_cells(layer.forward_layer) and _has_known_cells(layer.backward_layer)
-    if not any(computes_as(layer, cls) for cls in _LOOPS):
-        return False
-    is_stack = computes_as(layer.cell, keras.layers.StackedRNNCells)
-    return all(map(operations_in, layer.cell.cells if is_stack else [layer.cell]))
+    loops = loops_in(layer)
+    cells = [each for cell in [loop.cell for loop in loops] or [layer] for each in cells_of(cell)]
+    return all(map(is_plain, loops)) and all(map(operations_in, cells))
 
 
-def _with_quantized_cells(layer: keras.Layer, name: str, families: Families, shape: tuple) -> keras.Layer:
-    """A layer that has this one's weights. It is a plain `RNN`, since an `LSTM` or `GRU` may bypass its cell."""
-    if isinstance(layer, keras.layers.Bidirectional):
-        halves = {
-            id(half): _with_quantized_cells(half, f"{direction}_{name}", families, shape)
-            for direction, half in (("forward", layer.forward_layer), ("backward", layer.backward_layer))
-        }
-        copy = _internals.blank_layer(layer)
-        _internals.fill_layer(copy, layer, lambda value: halves.get(id(value), value))
-        return copy
-    if isinstance(layer.cell, keras.layers.StackedRNNCells):
-        cells = [QuantizedCell(cell, families, name=f"{name}_cell{i}") for i, cell in enumerate(layer.cell.cells)]
-        cell = keras.layers.StackedRNNCells(cells, dtype=layer.cell.dtype_policy)
-    else:
-        cell = QuantizedCell(layer.cell, families, name=f"{name}_cell")
-    options = {key: getattr(layer, key) for key in (*_LOOP_OPTIONS, "activity_regularizer")}
-    loop = keras.layers.RNN(cell, name=name, dtype=layer.dtype_policy, **options)
-    loop.build(shape)
-    if not layer.trainable:
-        loop.trainable = False
-    for state, source in zip(*(keras.tree.flatten(each.states or []) for each in (loop, layer)), strict=True):
-        state.assign(source)
-    return loop
+def _with_quantized_cells(node: Node, families: Families) -> keras.Layer:
+    """A layer that has the node's weights. Its loops are plain `RNN`s, since an `LSTM` or `GRU` may bypass its cell."""
+
+    def quantized(cell: keras.Layer, name: str) -> keras.Layer:
+        if not computes_as(cell, keras.layers.StackedRNNCells):
+            return QuantizedCell(cell, families, name=name)
+        cells = [QuantizedCell(each, families, name=f"{name}{index}") for index, each in enumerate(cell.cells)]
+        return keras.layers.StackedRNNCells(cells, dtype=cell.dtype_policy)
+
+    def rebuilt(source: keras.layers.RNN) -> keras.layers.RNN:
+        direction = "forward" if source is loops_in(node.layer)[0] else "backward"
+        name = node.name if source is node.layer else f"{direction}_{node.name}"
+        options = {**loop_options(source), "activity_regularizer": source.activity_regularizer}
+        loop, states = (
+            keras.layers.RNN(quantized(source.cell, f"{name}_cell"), name=name, **options),
+            state_variables(source),
+        )
+        loop.build((states[0].shape[0] if states else None, *shape[1:]))
+        if not source.trainable:
+            loop.trainable = False
+        for state, value in zip(state_variables(loop), states, strict=True):
+            state.assign(value)
+        return loop
+
+    shape = node.inputs[0].shape
+    if loops_in(node.layer):
+        return with_loops(node.layer, rebuilt)
+    cell = quantized(node.layer, node.name)
+    cell.build(shape)
+    return cell

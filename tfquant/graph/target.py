@@ -30,6 +30,8 @@ class GraphTarget:
     """The recipe of the same name, as a JSON file would have it."""
     ties_joins: ClassVar[bool] = False
     """Whether a concatenation's inputs must share one range, even if that leaves one of them few levels."""
+    cell_format: ClassVar[str | None] = None
+    """The format of every tensor inside a recurrent cell, whose loop its files unroll. None leaves cells in float."""
 
     def rewrite(self, graph: Graph, recipe: Recipe) -> None:
         """Its own passes over the float graph, after the common ones."""

@@ -5,7 +5,6 @@ from typing import Any
 
 import keras
 
-from tfquant.data import batches
 from tfquant.errors import TfquantError
 from tfquant.graph import example_for, quantizers_in, read_record, trace, write_record
 from tfquant.graph.target import TARGETS
@@ -13,6 +12,7 @@ from tfquant.loading import as_model
 from tfquant.ptq.calibration import TensorStatistics, calibrate_activations
 from tfquant.ptq.drift import correct_drift
 from tfquant.ptq.stages import moments_for, plan, round_weights, wrappers_in
+from tfquant.ptq.streams import batches_for
 from tfquant.ptq.weights import calibrate_weights
 from tfquant.recipe import RecipeLike, as_recipe
 
@@ -38,8 +38,8 @@ def quantize(
     """
     model, recipe = as_model(model), as_recipe(recipe)
     example, data = example_for(model, data)
-    read = None if data is None else functools.partial(batches, data, steps=steps, batch_size=batch_size)
-    graph, quantized, preview, stream = plan(model, recipe, example, read)
+    read = functools.partial(batches_for, model, recipe.states, data, steps=steps, batch_size=batch_size)
+    graph, quantized, preview, stream = plan(model, recipe, example, None if data is None else read)
     moments, target = moments_for(graph) if preview else {}, TARGETS[recipe.target]
     if preview:
         calibrate_activations(graph, stream, moments, target)
@@ -62,8 +62,9 @@ def calibrate(
     if not isinstance(quantized, keras.Model) or not quantizers_in(quantized):
         raise TfquantError("calibrate changes a quantized Keras model in place. Make one with quantize or load first.")
     example, data = example_for(quantized, data)
-    graph, target = trace(quantized, example), read_record(quantized).target
-    stream = batches(data, graph.inputs, steps=steps, batch_size=batch_size)
+    graph, record = trace(quantized, example), read_record(quantized)
+    target = record.target
+    stream = batches_for(quantized, record.states, data, graph.inputs, steps=steps, batch_size=batch_size)
     statistics = calibrate_activations(graph, stream, {}, target)
     for wrapper in wrappers_in(quantized):
         if weights or not all(quantizer.is_calibrated for quantizer in quantizers_in(wrapper)):

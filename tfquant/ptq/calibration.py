@@ -12,6 +12,7 @@ from tfquant.errors import TfquantError
 from tfquant.graph import Graph, Node
 from tfquant.graph.target import GraphTarget
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, intercept
+from tfquant.layers.carry import Carry
 from tfquant.progress import progress
 from tfquant.ptq.histogram import Histogram
 from tfquant.ptq.moments import Moments
@@ -67,8 +68,9 @@ def calibrate_activations(
         observer.add(node, args[0])
         return node.run(args, kwargs)
 
-    with intercept(observe):
-        for batch in progress(batches, "Calibrating"):
+    carry = Carry()
+    for batch in progress(batches, "Calibrating"):
+        with intercept(observe), carry.step():
             graph.run(batch.inputs, run)
 
     statistics = {}

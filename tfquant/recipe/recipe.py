@@ -34,6 +34,7 @@ class Recipe:
         correct_bias: Cancel the shift that rounding the weights causes in a layer's mean output.
         keep_zeros: Hold the weights that are zero at zero during training, for pruned models.
         target: The runtime or chip whose operators and limits apply. None is onnxruntime and LiteRT.
+        states: For each input that is a state, the output that is its next value, by name or position.
     """
 
     rules: Sequence[Rule] = ()
@@ -44,6 +45,7 @@ class Recipe:
     correct_bias: bool = True
     keep_zeros: bool = False
     target: str | None = None
+    states: Mapping[str, str | int] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         rules = [self.rules] if isinstance(self.rules, Rule) else self.rules
@@ -54,6 +56,12 @@ class Recipe:
         check_flags(self, "equalize", "compensate", "correct_bias", "keep_zeros")
         if self.target is not None:
             check_choice("target", self.target, (name for name, preset in PRESETS.items() if "target" in preset))
+        pairs = self.states.items() if isinstance(self.states, Mapping) else [(None, None)]
+        if not all(isinstance(name, str) and type(output) in (str, int) for name, output in pairs):
+            raise TfquantError(
+                f'states maps inputs to outputs, as {{"h": "next_h"}} does, not {str(self.states)[:80]}.'
+            )
+        object.__setattr__(self, "states", dict(self.states))
 
     @classmethod
     def preset(cls, name: str) -> "Recipe":

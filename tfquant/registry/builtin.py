@@ -45,10 +45,12 @@ _CONFIGS: dict[str, ConfigSource] = {
     "Dense": _product(-1, "dense"),
     "EinsumDense": _einsum,
     "Embedding ReversibleEmbedding": QuantizeConfig(weights={"embeddings": None}, inputs=0, family="embedding"),
-    "SimpleRNNCell LSTMCell GRUCell": QuantizeConfig(weights={"kernel": -1, "recurrent_kernel": -1}),
+    "SimpleRNNCell LSTMCell GRUCell": QuantizeConfig(
+        weights={"kernel": -1, "recurrent_kernel": -1}, inputs=1, family="recurrent"
+    ),
     # These hold their weights in the layers inside them.
-    "RNN SimpleRNN LSTM GRU Bidirectional": QuantizeConfig(inputs=1, family="recurrent"),
-    "StackedRNNCells TimeDistributed Wrapper": OWN,
+    "RNN SimpleRNN LSTM GRU Bidirectional StackedRNNCells": QuantizeConfig(inputs=1, family="recurrent"),
+    "TimeDistributed Wrapper": OWN,
     "MultiHeadAttention GroupedQueryAttention": QuantizeConfig(inputs=2, family="dense"),
     "ConvLSTM#D": QuantizeConfig(inputs=1, family="recurrent"),
     "Attention AdditiveAttention Dot": QuantizeConfig(family="matmul"),

@@ -8,6 +8,7 @@ from tfquant.graph.passes.merges import chain_merges
 from tfquant.graph.passes.normalization import fold_batch_norms, scale_channels
 from tfquant.graph.passes.pooling import globalize_pools
 from tfquant.graph.passes.separable import split_separable
+from tfquant.graph.recurrent import split_merges
 from tfquant.graph.target import TARGETS
 from tfquant.recipe import Recipe
 
@@ -17,6 +18,7 @@ def run_passes(graph: Graph, recipe: Recipe) -> None:
     for rewrite in (expand_attention, split_activations, split_separable, einsum_to_dense, chain_merges):
         rewrite(graph)
     globalize_pools(graph)
+    split_merges(graph, recipe)
     if recipe.batch_norm != "separate":
         fold_batch_norms(graph)
         scale_channels(graph)

@@ -1,0 +1,46 @@
+"""The batches that calibrate or measure a model, which may carry a state."""
+
+from collections.abc import Iterator, Mapping
+
+import keras
+import tensorflow as tf
+
+from tfquant.data import Batch, Data, Nested, batches, input_names
+from tfquant.data.streams import Feedback, steps_of, whole_steps
+from tfquant.graph import trace
+from tfquant.graph.states import links_of
+from tfquant.layers import intercept
+from tfquant.layers.carry import state_variables
+
+
+def batches_for(
+    model: keras.Model,
+    states: Mapping[str, str | int],
+    data: Data,
+    inputs: Nested[keras.KerasTensor],
+    *,
+    steps: int | None = None,
+    batch_size: int | None = None,
+) -> Iterator[Batch]:
+    """A stateful model gets one step in each batch. Paired `states` get the values that they take without rounding."""
+    variables = state_variables(model)
+    if variables:
+        return whole_steps(batches(data, inputs, steps=steps, batch_size=variables[0].shape[0]), variables[0].shape[0])
+    if not states:
+        return batches(data, inputs, steps=steps, batch_size=batch_size)
+    graph = trace(model, inputs)
+    stream, links = steps_of(data, inputs, links_of(graph, states), steps, batch_size)
+    if not links:
+        return stream
+    specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in graph.flat_inputs]
+    with intercept(lambda quantizer, x, grid, site: quantizer.activate(x)):
+        traced = tf.function(lambda *x: graph.run(x), autograph=False).get_concrete_function(*specs)
+    feedback = Feedback(lambda x: traced(*x), links)
+
+    def filled(batch: Batch) -> tuple:
+        given = feedback.with_states(batch.inputs)
+        feedback(given)
+        return dict(zip(input_names(inputs), given, strict=True)), batch.labels
+
+    # With their states, the steps no longer depend on each other, and run faster in large batches.
+    return batches(map(filled, stream), inputs)
