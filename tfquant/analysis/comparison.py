@@ -18,6 +18,7 @@ from tfquant.graph import Graph, Note, Record, example_for, quantizers_in, trace
 from tfquant.loading import as_model
 from tfquant.metrics import Gap
 from tfquant.progress import progress
+from tfquant.quiet import quiet
 
 _BINS = 64
 _MOST_FINDINGS = 5
@@ -28,6 +29,7 @@ Noises = dict[tuple[Unit, str], float]
 """By layer and role, the noise that it alone causes at the output."""
 
 
+@quiet()
 def compare(
     model: Any,
     quantized: Any,

@@ -11,6 +11,7 @@ from tfquant.analysis.units import Unit, bits_of, bytes_of, folded_into, units_o
 from tfquant.graph import Annotations, Node, Note, Record, annotate, is_float, quantizers_in, trace_quantized
 from tfquant.loading import as_model
 from tfquant.ptq.stages import plan
+from tfquant.quiet import quiet
 from tfquant.recipe import FLOAT, Precision, Recipe, RecipeLike, as_recipe
 
 
@@ -64,6 +65,7 @@ class Inspection(Result):
         ]
 
 
+@quiet()
 def inspect(model: Any, recipe: RecipeLike = "int8") -> Inspection:
     """Says what `recipe` would make of each layer: formats, folding and fusing, bytes, and why it stays float.
 

@@ -21,6 +21,7 @@ from tfquant.loading import as_model
 from tfquant.metrics import Gap
 from tfquant.ptq import quantize
 from tfquant.ptq.stages import plan
+from tfquant.quiet import quiet
 from tfquant.recipe import Recipe, RecipeLike, Rule, as_recipe
 
 _ANY_WIDTH = (2, 3, 4, 5, 6, 7, 8)
@@ -31,6 +32,7 @@ _TYPICAL_WIDTH = 4
 _ATTEMPTS = 6
 
 
+@quiet()
 def search(
     model: Any,
     data: Any,

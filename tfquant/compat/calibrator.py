@@ -19,6 +19,7 @@ from tfquant.graph.graph import substitute
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike
 from tfquant.ptq import quantize
+from tfquant.quiet import quiet
 from tfquant.recipe import Recipe, Rule
 
 DatasetGen = Callable[[], Iterable]
@@ -40,6 +41,7 @@ class Calibrator:
     def __init__(self, model: ModelLike) -> None:
         self._model = as_model(model)
 
+    @quiet()
     def calibrate(self, dataset_gen: DatasetGen) -> dict[str, tuple[float, float]]:
         """The minimum and maximum of every float input and layer output, by name. Further outputs are "name:1"..."""
         graph = self._resized(dataset_gen, to_sample=False)
@@ -92,6 +94,7 @@ class Calibrator:
         recipe = Recipe([Rule(name=name, weight="int8_narrow", bias="int32", activation="uint8")], equalize=False)
         return self._convert(dataset_gen, recipe, input_type, output_type, allow_float, resize_input)
 
+    @quiet()
     def _convert(
         self, data: DatasetGen, recipe: Recipe, input_type: DType, output_type: DType, allow_float: bool, resize: bool
     ) -> bytes:

@@ -12,6 +12,7 @@ from tfquant.graph import Graph, Node, place_quantizers, prepare, write_record
 from tfquant.graph.sites import sites_of
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike, Objects
+from tfquant.quiet import quiet
 from tfquant.recipe import Precision, Recipe, resolve
 from tfquant.registry import activation_of
 from tfquant.targets.ryzen_ai.layers import is_npu_leaky_relu
@@ -50,6 +51,7 @@ class VitisInspector:
         self._options = read_strategy(custom_quantize_strategy or {}, "pof2s", defaults("pof2s"))
         self._custom_objects = custom_objects
 
+    @quiet()
     def inspect_model(
         self,
         float_model: ModelLike,

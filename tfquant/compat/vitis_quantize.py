@@ -27,6 +27,7 @@ from tfquant.layers import QuantizeWrapper
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike, Objects
 from tfquant.ptq import quantize
+from tfquant.quiet import quiet
 
 __all__ = ["VitisQuantizer", "quantize_scope"]
 
@@ -68,6 +69,7 @@ class VitisQuantizer:
             self.set_quantize_strategy(custom_quantize_strategy)
         self._model = as_model(float_model, custom_objects)
 
+    @quiet()
     def quantize_model(
         self,
         loss: Any = None,
@@ -105,6 +107,7 @@ class VitisQuantizer:
             quantized.evaluate(*(eval_dataset if isinstance(eval_dataset, tuple) else [eval_dataset]))
         return quantized
 
+    @quiet()
     def get_qat_model(
         self,
         init_quant: bool = False,
@@ -130,6 +133,7 @@ class VitisQuantizer:
         return models.without_dropout(quantized) if given.get("remove_dropout") else quantized
 
     @staticmethod
+    @quiet()
     def get_deploy_model(
         model: ModelLike,
         convert_to_pof2s_quantize_strategy: bool = True,
