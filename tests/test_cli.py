@@ -107,7 +107,6 @@ def test_custom_layers_come_from_code(command):
         ("quantize only.weights.h5 -o out.h5", "only weights"),
         ("quantize x.npy -o out.h5", "NumPy"),
         ("quantize float.h5 -o out.onnx", "Unknown model file type"),
-        ("quantize float.h5 -o float.h5", "would lose the float model"),
         ("quantize float.h5 --data empty.npy -o out.h5", "empty"),
         ("quantize float.h5 --data nan.npy -o out.h5", "'image' holds NaN"),
         ("quantize float.h5 --data narrow.npy -o out.h5", "takes shape"),
@@ -132,6 +131,34 @@ def test_bad_input_gets_one_line_and_loses_nothing(command, line, message):
 
     assert error.startswith("tfquant: error: ") and message in error and "TFQUANT_DEBUG" not in error
     assert Path("out.h5").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "quantize float.h5 -o ./float.h5",
+        "search float.h5 --data x.npy --average-bits 8 -o float.h5",
+        "search float.h5 --data x.npy --average-bits 8 -o x.npy",
+        "search float.h5 --data x.npy --average-bits 8 --recipe other -o other",
+        "search float.h5 --data x.npy --average-bits 8 --code other -o other",
+        "compare float.h5 other --data x.npy -o other",
+        "compare float.h5 float.h5 --data x.npy --labels other -o other",
+    ],
+)
+def test_no_command_overwrites_an_input(command, line):
+    Path("other").write_text("{}")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert "would overwrite the input" in command(line, 1)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize(("flags", "status"), [("--help", 0), ("export --help", 0), ("quantize --wrong", 2)])
+def test_help_and_wrong_flags_load_no_large_library(flags, status):
+    line = [sys.executable, "-X", "importtime", "-m", "tfquant", *flags.split()]
+    done = subprocess.run(line, capture_output=True, text=True)
+    imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
+    assert done.returncode == status and "usage: tfquant" in done.stdout + done.stderr
+    assert "tfquant.cli.arguments" in imported and imported.isdisjoint(["keras", "numpy", "tensorflow"])
 
 
 def test_a_real_process_shows_no_other_librarys_logs():

@@ -1,26 +1,26 @@
-"""The `tfquant` command."""
+"""The `tfquant` command. Nothing here loads TensorFlow until the flags have been read."""
 
-import logging
 import sys
 import warnings
 from collections.abc import Sequence
 
-from tfquant._startup import DEBUG
 from tfquant.cli.arguments import make_parser
 from tfquant.errors import TfquantError, TfquantWarning, summary
+from tfquant.quiet import DEBUG, quiet
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one subcommand. The user sees tfquant's own messages, and no other library's."""
     arguments = make_parser().parse_args(argv)
-    with warnings.catch_warnings():
+    from tfquant.cli.commands import run
+
+    with quiet(), warnings.catch_warnings():
         if not DEBUG:
-            logging.disable(logging.CRITICAL)
             warnings.simplefilter("ignore")
         warnings.simplefilter("always", TfquantWarning)
         warnings.showwarning = _show_warning
         try:
-            arguments.run(arguments)
+            run(arguments)
         except KeyboardInterrupt:
             return 130
         except Exception as error:
@@ -29,8 +29,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             unexpected = f"{type(error).__name__}: {summary(error)}. Set TFQUANT_DEBUG=1 for the traceback."
             print(f"tfquant: error: {error if isinstance(error, TfquantError) else unexpected}", file=sys.stderr)
             return 1
-        finally:
-            logging.disable(logging.NOTSET)
     return 0
 
 

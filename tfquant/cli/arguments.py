@@ -1,21 +1,25 @@
-"""The command's subcommands and flags."""
+"""The command's subcommands and flags. It imports nothing of tfquant, so that `--help` does not wait for TensorFlow."""
 
 import importlib.metadata
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from argparse import ArgumentParser, ArgumentTypeError
 
-from tfquant.cli import commands
-from tfquant.recipe.presets import PRESETS
+COMMANDS = {
+    "quantize": "Calibrates a float model and writes the quantized one.",
+    "export": "Writes a file for a runtime, and checks it against the model.",
+    "dump": "Writes every weight and activation as integers.",
+    "inspect": "Shows what each layer would become, and why.",
+    "compare": "Shows where a quantized model loses accuracy.",
+    "search": "Finds a mixed-precision recipe for a budget.",
+}
 
 
 def make_parser() -> ArgumentParser:
     parser = ArgumentParser("tfquant", description="Quantizes Keras models and exports them, checked.")
     parser.add_argument("--version", action="version", version=f"tfquant {importlib.metadata.version('tfquant')}")
-    subparsers = parser.add_subparsers(required=True, metavar="command")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="command")
 
-    def command(run: Callable[[Namespace], None], *, output: str | None = None, json: bool = False) -> ArgumentParser:
-        sub = subparsers.add_parser(run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
-        sub.set_defaults(run=run)
+    def command(name: str, *, output: str | None = None, json: bool = False) -> ArgumentParser:
+        sub = subparsers.add_parser(name, help=COMMANDS[name], description=COMMANDS[name], allow_abbrev=False)
         sub.add_argument("model", help="a .keras or .h5 file, or a Keras 2 SavedModel folder")
         sub.add_argument(
             "--code", action="append", default=[], metavar="FILE", help="Python that defines custom layers"
@@ -27,11 +31,11 @@ def make_parser() -> ArgumentParser:
             sub.add_argument("--json", action="store_true", help="print JSON")
         return sub
 
-    quantize = command(commands.quantize, output="the .h5 or .keras file to write")
+    quantize = command("quantize", output="the .h5 or .keras file to write")
     _add_recipe(quantize)
     _add_data(quantize, "typical inputs; without them the ranges must come from training", required=False)
 
-    export = command(commands.export, output="the .onnx, .tflite, .pb or .h file to write", json=True)
+    export = command("export", output="the .onnx, .tflite, .pb or .h file to write", json=True)
     _add_data(export, "inputs to check the file on; without them they are generated", required=False)
     export.add_argument("--no-float", dest="allow_float", action="store_false", help="fail if anything runs in float")
     export.add_argument("--target", help="the runtime or chip to write for; the default is the recipe's")
@@ -43,21 +47,21 @@ def make_parser() -> ArgumentParser:
     export.add_argument("--opset", type=int)
     export.add_argument("--float16", nargs="*", metavar="OP", help="convert all operations, or those named")
     export.add_argument("--no-pack", dest="pack", action="store_false", help="store 4-bit values in 8-bit tensors")
-    export.add_argument("--float-bias", action="store_true", help="store biases as float32, for TensorRT")
+    export.add_argument("--float-bias", action="store_true", help="store biases as float32")
 
-    dump = command(commands.dump, output="the folder to write")
+    dump = command("dump", output="the folder to write")
     _add_data(dump, "inputs whose activations to write; without them, only the weights", required=False)
     dump.add_argument("--floats", action="store_true", help="write the float values too")
 
-    _add_recipe(command(commands.inspect, json=True))
+    _add_recipe(command("inspect", json=True))
 
-    compare = command(commands.compare, json=True)
+    compare = command("compare", json=True)
     compare.add_argument("quantized", help="the quantized model's file")
     compare.add_argument("-o", "--output", help="an HTML page to write")
     compare.add_argument("--labels", metavar="FILE", help="a .npy file; a .npz file's 'y' is used without asking")
     _add_data(compare, "inputs to compare the models on", required=True)
 
-    search = command(commands.search, json=True)
+    search = command("search", json=True)
     search.add_argument("-o", "--output", help="the recipe file to write; without it, the recipe is printed")
     budget = search.add_mutually_exclusive_group(required=True)
     budget.add_argument("--average-bits", type=float, help="over the weights")
@@ -69,7 +73,9 @@ def make_parser() -> ArgumentParser:
 
 
 def _add_recipe(parser: ArgumentParser) -> None:
-    parser.add_argument("--recipe", default="int8", help=f"a JSON or quantemu file, or one of {', '.join(PRESETS)}")
+    parser.add_argument(
+        "--recipe", default="int8", help="a preset such as int8 or w4a8, a target's name, or a JSON or quantemu file"
+    )
 
 
 def _add_data(parser: ArgumentParser, purpose: str, *, required: bool) -> None:

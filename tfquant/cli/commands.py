@@ -1,4 +1,4 @@
-"""What each subcommand does. The docstrings are the help text."""
+"""What each subcommand does."""
 
 import json
 import runpy
@@ -12,19 +12,23 @@ import numpy as np
 import tfquant
 from tfquant.data import input_names, read_data
 from tfquant.errors import TfquantError, check_choice, summary
-from tfquant.files import replacing
+from tfquant.files import protect, replacing
 from tfquant.graph import trace
 from tfquant.loading.frozen import frozen_inputs, is_frozen_graph, read_frozen
 from tfquant.recipe import as_recipe
 
 
+def run(arguments: Namespace) -> None:
+    given = vars(arguments)
+    inputs = (given.get(name) for name in ("model", "quantized", "data", "labels", "recipe"))
+    protect(given.get("output"), *inputs, *arguments.code)
+    globals()[arguments.command](arguments)
+
+
 def quantize(arguments: Namespace) -> None:
-    """Calibrates a float model and writes the quantized one."""
     output, recipe = Path(arguments.output), as_recipe(arguments.recipe)
     check_choice("model file type", output.suffix.lower(), (".h5", ".keras"))
     model = _model(arguments, arguments.model)
-    if output.exists() and output.samefile(arguments.model):
-        raise TfquantError(f"Writing {output} would lose the float model. Choose another output.")
     quantized = tfquant.quantize(model, _data(arguments, model), recipe, steps=arguments.steps)
     with replacing(output) as draft:
         quantized.save(draft)
@@ -32,7 +36,6 @@ def quantize(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
-    """Writes a file for a runtime, and checks it against the model. A frozen .pb is a source too."""
     model = arguments.model if is_frozen_graph(arguments.model) else _model(arguments, arguments.model)
     names = ("allow_float", "input_type", "output_type", "batch_size", "layout", "opset", "pack", "float_bias", "steps")
     options = {name: getattr(arguments, name) for name in (*names, "target", "accelerator")}
@@ -41,7 +44,6 @@ def export(arguments: Namespace) -> None:
 
 
 def dump(arguments: Namespace) -> None:
-    """Writes every weight and activation as integers."""
     model = _model(arguments, arguments.model)
     data = _data(arguments, model)
     tfquant.dump(model, data, arguments.output, floats=arguments.floats, weights_only=data is None)
@@ -49,12 +51,10 @@ def dump(arguments: Namespace) -> None:
 
 
 def inspect(arguments: Namespace) -> None:
-    """Shows what each layer would become, and why."""
     _show(arguments, tfquant.inspect(_model(arguments, arguments.model), arguments.recipe))
 
 
 def compare(arguments: Namespace) -> None:
-    """Shows where a quantized model loses accuracy."""
     model, quantized = (_model(arguments, path) for path in (arguments.model, arguments.quantized))
     labels = np.asarray(read_data(arguments.labels, [], ["y"])) if arguments.labels else None
     result = tfquant.compare(model, quantized, _data(arguments, model), labels, steps=arguments.steps)
@@ -64,7 +64,6 @@ def compare(arguments: Namespace) -> None:
 
 
 def search(arguments: Namespace) -> None:
-    """Finds a mixed-precision recipe for a budget."""
     model = _model(arguments, arguments.model)
     options = {name: getattr(arguments, name) for name in ("average_bits", "max_bytes", "min_sqnr", "recipe", "steps")}
     recipe = tfquant.search(model, _data(arguments, model), **options)

@@ -21,12 +21,13 @@ from tfquant.exporting.source import Source
 from tfquant.exporting.target import Target, with_files
 from tfquant.exporting.tflite import write_tflite
 from tfquant.exporting.verification import GENERATED_SAMPLES, Function, verify
-from tfquant.files import PathLike, replacing
+from tfquant.files import PathLike, protect, replacing
 from tfquant.graph import Copier, Graph, Note, example_for, quantizers_in, read_record, trace
 from tfquant.graph.target import TARGETS
 from tfquant.layers import Quantizer
 from tfquant.loading import as_model
 from tfquant.loading.frozen import is_frozen_graph
+from tfquant.quiet import quiet
 from tfquant.recipe import Recipe
 
 WRITERS: dict[str, Callable[[Source, Options], Artifact]] = {
@@ -42,6 +43,7 @@ MISMATCH_DB = 20
 """Below this SQNR against the Keras model, an output is reported as a mismatch."""
 
 
+@quiet()
 def export(
     model: Any,
     path: PathLike,
@@ -76,10 +78,11 @@ def export(
         opset: The ONNX opset. The default is 17, or what the model's formats need.
         float16: For float models: True converts every operation, a list only those named.
         pack: If false, 4-bit values are stored in 8-bit tensors, for which onnxruntime has integer kernels.
-        float_bias: Stores the rounded biases as float32, since TensorRT does not dequantize int32.
+        float_bias: Stores the rounded biases as float32, for runtimes that do not dequantize int32.
         steps: The most batches to take from `data`.
     """
     path = Path(path)
+    protect(path, model, data)
     check_choice("file type", path.suffix.lower(), [*WRITERS, *_native_targets()])
     check_choice("target", target, filter(None, TARGETS) if target else [target])
     types = (_type_names(input_type), _type_names(output_type))

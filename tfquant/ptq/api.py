@@ -14,9 +14,11 @@ from tfquant.ptq.drift import correct_drift
 from tfquant.ptq.stages import moments_for, plan, round_weights, wrappers_in
 from tfquant.ptq.streams import batches_for
 from tfquant.ptq.weights import calibrate_weights
+from tfquant.quiet import quiet
 from tfquant.recipe import RecipeLike, as_recipe
 
 
+@quiet()
 def quantize(
     model: Any,
     data: Any = None,
@@ -52,6 +54,7 @@ def quantize(
     return quantized
 
 
+@quiet()
 def calibrate(
     quantized: keras.Model, data: Any, *, steps: int | None = None, batch_size: int | None = None, weights: bool = False
 ) -> dict[str, TensorStatistics]:
