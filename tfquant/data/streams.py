@@ -27,7 +27,9 @@ def steps_of(
     specs = keras.tree.flatten(inputs)
     if links and not isinstance(data, str | os.PathLike):
         first, data = peek(data)
-        links = {} if len(keras.tree.flatten(first)) == len(specs) else links
+        shapes = [x.shape[1:] for x in keras.tree.flatten(first)]
+        has_states = len(shapes) == len(specs) and all(specs[index].shape[1:] in shapes for index in links)
+        links = {} if has_states else links
     if not links:
         return batches(data, inputs, steps=steps, batch_size=batch_size), {}
     named = enumerate(zip(input_names(inputs), specs, strict=True))
@@ -59,11 +61,18 @@ class Feedback:
         self._function, self._links = function, links
         self._states: dict[int, np.ndarray] = {}
 
-    def with_states(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        """The last step may hold fewer streams."""
-        return [self._states.get(index, x)[: len(x)] for index, x in enumerate(inputs)]
-
     def __call__(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        outputs = self._function(self.with_states(inputs))
+        outputs = self._function(self._with_states(inputs))
         self._states = {index: np.asarray(outputs[output]) for index, output in self._links.items()}
         return outputs
+
+    def fill(self, stream: Iterator[Batch]) -> Iterator[Batch]:
+        """Gives each step the states that it starts from."""
+        for batch in stream:
+            yield (filled := Batch(self._with_states(batch.inputs), batch.labels))
+            if self._links:
+                self(filled.inputs)
+
+    def _with_states(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """The last step may hold fewer streams."""
+        return [self._states[index][: len(x)] if index in self._states else x for index, x in enumerate(inputs)]

@@ -12,7 +12,7 @@ from tfquant import _internals
 from tfquant.layers.base import StoredLayer, serializable
 from tfquant.layers.quantizer import Quantizer
 from tfquant.layers.step_quantizer import StepQuantizer
-from tfquant.recipe import SettingsLike
+from tfquant.recipe import SettingsLike, complete
 from tfquant.registry import QuantizeConfig, computes_as, function_name, register
 
 CELL_FAMILIES = ("matmul", "multiply", "sigmoid", "tanh")
@@ -60,7 +60,7 @@ class QuantizedCell(StoredLayer, _internals.DropoutRNNCell):
         self.families = {family: dict(roles) for family, roles in families.items()}
         self.state_size, self.output_size = cell.state_size, cell.output_size
         self.quantizers: dict[str, Quantizer] = {}
-        results = families.get("cell", {}).get("activation")
+        self.precision = results = complete(families.get("cell", {}).get("activation"), "activation")
         for operation, family in operations_in(cell).items():
             roles = families.get(family or "", {})
             for index in range(2 if family == "multiply" else 1) if roles.get("input") else ():

@@ -35,12 +35,6 @@ def batches_for(
     specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in graph.flat_inputs]
     with intercept(lambda quantizer, x, grid, site: quantizer.activate(x)):
         traced = tf.function(lambda *x: graph.run(x), autograph=False).get_concrete_function(*specs)
-    feedback = Feedback(lambda x: traced(*x), links)
-
-    def filled(batch: Batch) -> tuple:
-        given = feedback.with_states(batch.inputs)
-        feedback(given)
-        return dict(zip(input_names(inputs), given, strict=True)), batch.labels
-
+    names, filled = input_names(inputs), Feedback(lambda x: traced(*x), links).fill(stream)
     # With their states, the steps no longer depend on each other, and run faster in large batches.
-    return batches(map(filled, stream), inputs)
+    return batches(((dict(zip(names, batch.inputs, strict=True)), batch.labels) for batch in filled), inputs)

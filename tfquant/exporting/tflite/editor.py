@@ -13,6 +13,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import ArrayLike
 
+from tfquant.exporting.session import METADATA_KEY, Metadata
 from tfquant.exporting.source import Rounding
 
 _KINDS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
@@ -196,7 +197,7 @@ def read(content: bytes) -> list[Subgraph]:
     return list(map(subgraph, model.subgraphs))
 
 
-def write(subgraphs: list[Subgraph], input_names: list[str], output_names: list[str]) -> bytes:
+def write(subgraphs: list[Subgraph], input_names: list[str], output_names: list[str], metadata: Metadata) -> bytes:
     """Leaves out the tensors that nothing uses, and gives the main subgraph a signature."""
     model = schema.ModelT()
     model.version, model.description, model.buffers = 3, "tfquant", [schema.BufferT()]
@@ -213,6 +214,9 @@ def write(subgraphs: list[Subgraph], input_names: list[str], output_names: list[
     model.signatureDefs = [signature]
     for port in reversed(signature.inputs + signature.outputs):
         main.tensors[port.tensorIndex].name = port.name
+
+    model.metadata = [schema.MetadataT(METADATA_KEY, len(model.buffers))]
+    model.buffers.append(schema.BufferT(np.frombuffer(metadata.to_json().encode(), np.uint8)))
 
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")

@@ -12,6 +12,7 @@ def fuse(graph: Subgraph) -> None:
     graph.rewrite(_fold_layout)
     for op in graph.ops:
         _matmul_to_dense(op)
+    _reverse_stacks(graph)
     _fuse_prelus(graph)
     _fuse_biases(graph)
 
@@ -23,8 +24,11 @@ def rearranged(x: Operand, layout: Layout) -> Operand:
 
 
 def _fold_layout(op: Op) -> Operand | None:
-    if op.kind not in RESHAPES or any(x.data is None for x in op.inputs):
+    if op.kind not in (*RESHAPES, "SLICE") or any(x.data is None for x in op.inputs):
         return None
+    if op.kind == "SLICE":
+        index = tuple(map(slice, op.inputs[1].data, np.add(op.inputs[1].data, op.outputs[0].shape)))
+        return rearranged(op.inputs[0], lambda array: array[index])
     if op.kind == "TRANSPOSE":
         return rearranged(op.inputs[0], lambda array: array.transpose(op.inputs[1].data))
     return rearranged(op.inputs[0], lambda array: array.reshape(op.outputs[0].shape))
@@ -36,6 +40,15 @@ def _matmul_to_dense(op: Op) -> None:
         keeps = len(op.inputs[0].shape) > 2
         options = schema.FullyConnectedOptionsT(keepNumDims=keeps)
         op.become("FULLY_CONNECTED", [op.inputs[0], kernel, ABSENT], options, 5 if keeps else 1)
+
+
+def _reverse_stacks(graph: Subgraph) -> None:
+    """The backward half of a `Bidirectional` stacks its steps and reverses them, which an NPU may not do."""
+    producers = graph.producers()
+    for op in graph.ops:
+        stack = producers.get(op.inputs[0]) if op.kind == "REVERSE_V2" else None
+        if stack and stack.kind == "PACK" and np.array_equal(op.inputs[1].data, [stack.options.axis]):
+            op.become("PACK", stack.inputs[::-1], stack.options)
 
 
 def _fuse_prelus(graph: Subgraph) -> None:

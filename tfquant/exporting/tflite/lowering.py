@@ -123,8 +123,8 @@ class Lowering:
         steps = (np.zeros(kernel.shape[where.axis]) if bias is ABSENT else bias.data) / scale.astype(np.float64)
         bias_type, limit = ("int32", 2**31 - 1) if dtype == "int8" else ("int64", 2**47)
         whole = np.clip(np.rint(steps), -limit, limit)
-        # Float32 holds a trained bias to one part in 2**24.
-        if not np.allclose(steps, whole, rtol=2**-22, atol=0):
+        # Float32 holds a trained bias to one part in 2**24. Beside 16-bit inputs, a step is too small to matter.
+        if not np.allclose(steps, whole, rtol=2**-22, atol=0.5 * (dtype == "int16")):
             self._note(op, "its bias is rounded to input scale × weight scale, as TFLite's kernel needs")
         op.inputs[where.bias :] = [constant(whole.astype(bias_type), f"{op.layers[0]}/bias").quantize(bias_type, scale)]
         return True

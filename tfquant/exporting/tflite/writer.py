@@ -1,18 +1,17 @@
 """A Keras model as a TFLite file."""
 
-from importlib.metadata import version
-
 import numpy as np
 
 from tfquant.errors import TfquantError, summary
 from tfquant.exporting.job import Artifact, FloatOp, Options, type_for
+from tfquant.exporting.session import Metadata
 from tfquant.exporting.source import Source
 from tfquant.exporting.tflite.conversion import convert, quiet
 from tfquant.exporting.tflite.editor import Subgraph, write
 from tfquant.exporting.tflite.fusion import fuse
 from tfquant.exporting.tflite.kernels import RESHAPES
 from tfquant.exporting.tflite.lowering import Lowering
-from tfquant.exporting.tflite.runtime import runner
+from tfquant.exporting.tflite.runtime import RUNTIME, open_tflite
 from tfquant.exporting.tflite.storage import check_format
 from tfquant.graph import Note
 
@@ -45,19 +44,18 @@ def _write(source: Source, options: Options, batch_size: int | None) -> Artifact
     main.run(input_types, {name: type_for(name, options.output_type) for name in outputs})
     for body in bodies:
         body.run({}, {})
-    content = write(subgraphs, inputs, outputs)
+    content = write(subgraphs, inputs, outputs, Metadata())
     interface = {name: port._asdict() for name, port in main.interface.items()}
 
-    runtime = f"LiteRT {version('ai-edge-litert')}"
     try:
         with quiet():
-            run = runner(content, inputs, outputs, interface)
+            run = open_tflite(content).run
             # Two samples show whether a free batch works.
             run([x[np.arange(batch_size or 2) % len(x)] for x in source.sample])
     except (RuntimeError, ValueError) as error:
-        raise TfquantError(f"The file fails in {runtime}: {summary(error)}. Nothing was written.") from error
+        raise TfquantError(f"The file fails in {RUNTIME}: {summary(error)}. Nothing was written.") from error
     notes = [*(note for lowering in (main, *bodies) for note in lowering.notes), *_notes(source)]
-    return Artifact(content, runtime, run, inputs, outputs, _float_ops(subgraphs), notes, batch_size, interface)
+    return Artifact(content, RUNTIME, run, inputs, outputs, _float_ops(subgraphs), notes, batch_size, interface)
 
 
 def _float_ops(subgraphs: list[Subgraph]) -> list[FloatOp]:
