@@ -99,3 +99,11 @@ def test_an_open_tape_is_seen():
     assert not _internals.may_need_gradient()
     with tf.GradientTape():
         assert _internals.may_need_gradient()
+
+
+def test_a_scratch_graph_captures_eager_tensors():
+    table = tf.zeros((32, 32))
+    with _internals.scratch_graph().as_default() as graph:
+        y = tf.identity(table)
+    ((outer, inner),) = graph.captures
+    assert outer is table and inner is y.op.inputs[0]

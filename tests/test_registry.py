@@ -5,7 +5,7 @@ from keras import layers as L
 
 import tfquant
 from tests.models import normal
-from tests.structure_cases import custom_layer
+from tests.structure_cases import Gain, custom_layer
 from tfquant import QuantizeConfig, TfquantError, TfquantWarning
 from tfquant.registry import config_for
 from tfquant.registry.config import REGISTRY
@@ -34,8 +34,8 @@ def test_every_builtin_layer_is_classified():
 
 def test_unknown_layers_stay_float_and_are_all_named():
     model, x = custom_layer()
-    model = keras.Sequential([keras.Input((6,)), model, Projection(name="projection")])
-    with pytest.warns(TfquantWarning, match=r"(?s)gain: stays float.*projection: stays float.*tfquant\.register"):
+    model = keras.Sequential([keras.Input((6,)), model, Gain(name="last")])
+    with pytest.warns(TfquantWarning, match=r"(?s)gain: stays float.*last: stays float.*tfquant\.register"):
         tfquant.quantize(model, x)
 
 

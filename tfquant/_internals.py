@@ -19,6 +19,7 @@ __all__ = [
     "ConvLSTMCell",
     "CustomScaleLayer",
     "DropoutRNNCell",
+    "Functional",
     "LayerScale",
     "StochasticDepth",
     "get_mask",
@@ -33,6 +34,9 @@ _BOOKKEEPING = {
     *("_saved_model_arg_spec", "compiled", "loss", "optimizer", "history", "_compile_config", "_compile_loss"),
     *("_compile_metrics", "_loss_tracker", "train_function", "test_function", "predict_function"),
     *("_distribute_strategy", "_eval_epoch_iterator", "_compiled_trainable_state"),
+    *("_self_setattr_tracking", "_self_name_based_restores", "_self_saveable_object_factories", "_self_update_uid"),
+    *(f"_self_unconditional_{part}" for part in ("checkpoint_dependencies", "dependency_names")),
+    "_self_unconditional_deferred_dependencies",
 }
 
 
@@ -63,7 +67,7 @@ def fill_layer(layer: keras.Layer, source: keras.Layer, copy: Callable[[Any], An
         for item in getattr(source, f"_{store}"):
             layer._tracker.add_to_store(store, copy(item))
     for name, value in vars(source).items():
-        if name in _BOOKKEEPING or name.startswith("_self_"):
+        if name in _BOOKKEEPING:
             continue
         # Tracked, a list such as an augmentation's `value_range` makes saving as .h5 fail.
         is_plain = isinstance(value, list) and value and all(isinstance(item, int | float) for item in value)
@@ -158,6 +162,11 @@ class Substitution(keras.StatelessScope):
 def call_traced(function: Any, tensors: list[tf.Tensor]) -> Any:
     """Calls a concrete function on its tensor arguments, without the cost of binding and checking them."""
     return function._call_flat(tensors, function.captured_inputs)
+
+
+def scratch_graph() -> tf.Graph:
+    """A graph to trace in, which can read eager tensors. Its `captures` pairs each with its placeholder."""
+    return tf.__internal__.FuncGraph("scratch")
 
 
 def may_need_gradient() -> bool:

@@ -8,7 +8,7 @@ from keras import layers as L
 import tfquant
 from tests.layer_cases import CASES
 from tests.models import as_if_trained, normal, small_cnn
-from tests.structure_cases import STRUCTURES, Block, RawTensorFlow, Subclassed, tokens
+from tests.structure_cases import STRUCTURES, Block, Subclassed, tokens
 from tfquant import Recipe, TfquantError, TfquantWarning
 from tfquant.graph import prepare
 
@@ -83,7 +83,6 @@ class Penalized(Block):
     [
         (lambda: Branching(L.Dense(3)), "different things in training"),
         (lambda: Penalized(L.Dense(3)), "add_loss"),
-        (RawTensorFlow, "calls TensorFlow directly"),
     ],
 )
 def test_what_cannot_be_opened_still_gets_quantized_weights(make, reason):

@@ -35,7 +35,25 @@ def keras2():
     return tf_keras.Model(x, tf.nn.space_to_depth(tf_keras.layers.Conv2D(1, 1, activation="hard_sigmoid")(x), 2))
 
 
+class Block(keras.Layer):
+    def build(self, shape):
+        self.positions, self.dense = self.add_weight(shape=(4, 3)), L.Dense(3)
+        self.supports_masking = True
+
+    def call(self, x):
+        return self.dense(x + self.positions[: keras.ops.shape(x)[1]])
+
+
+def task():
+    """An opened block with a mask, in a model that looks like one of KerasHub's tasks."""
+    x = keras.Input((4, 3))
+    model = keras.Model(x, L.GlobalAveragePooling1D()(Block()(L.Masking()(x))))
+    model.preprocessor, model.preprocess_samples = L.Rescaling(0.5), None
+    return model
+
+
 MODELS = {
+    "task.keras": (task, "int8"),
     "int8.h5": (small_cnn, "int8"),
     "w4a4.keras": (small_cnn, RECIPE),
     "attention.keras": (attention, "int8"),

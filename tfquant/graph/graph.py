@@ -130,9 +130,10 @@ class Graph:
 
     def add(self, layer: keras.Layer, *args: Any, of: Node, part: str | None = None, **kwargs: Any) -> Any:
         """Appends a call that stands for the node `of`, or for a named part of it."""
-        if part is None:
+        # Of a shared layer's calls, the first to be replaced gets the name.
+        if part is None and self.names.get(of.name, of.layer) is of.layer:
             self.names[of.name] = layer
-        name = layer.name = of.name if part is None else self.claim(layer, f"{of.name}_{part}")
+        name = layer.name = self.claim(layer, of.name if part is None else f"{of.name}_{part}")
         self.origins[name] = self.origins.get(of.name, (of.name, type(of.layer).__name__))
         outputs = layer(*args, **kwargs)
         self.nodes.append(Node(layer, name, args, kwargs, keras.tree.flatten(outputs), of.site | site_of(layer, name)))

@@ -1,20 +1,26 @@
 """From a Keras model to a flat graph."""
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.data import peek
 from tfquant.errors import TfquantError
 from tfquant.graph.copying import Copier
-from tfquant.graph.graph import RENAMED, Graph, Node, is_float, like, site_of, substitute, tensors_in
-from tfquant.graph.opening import Opaque, open_layer
+from tfquant.graph.fragments import is_matrix
+from tfquant.graph.graph import RENAMED, Graph, Node, Tensor, is_float, like, site_of, substitute, tensors_in
+from tfquant.graph.lifting import Opened
+from tfquant.graph.opening import calls_in, open_by_recording, open_symbolically
+from tfquant.graph.recording import Opaque, output_masks
 from tfquant.layers import Operation, Regroup
+from tfquant.layers.masks import PutMask
 from tfquant.recipe import Site
 from tfquant.registry import computes_as, registered_class
+from tfquant.tasks import preprocessed
 
 MAX_NESTING = 32
 
@@ -44,12 +50,10 @@ def trace(model: keras.Model, example: Any = None, *, copier: Copier | None = No
         names = sorted(names) if len(names) == count else [f"output_{index}" for index in range(count)]
     graph.names.update({tensor.name: tensor for tensor in graph.flat_inputs})
 
-    layers = _internals.all_layers(model)
-    masked = any(getattr(layer, "mask_zero", False) or isinstance(layer, keras.layers.Masking) for layer in layers)
-    tracer = _Tracer(graph, copier, masked)
+    tracer = _Tracer(graph, copier, bool(copier) and any(map(_makes_masks, _internals.all_layers(model))))
     scope = _Scope("", Site())
     if functional is not None:
-        results = tracer.inline(functional, graph.flat_inputs, scope)
+        results = tracer.inline(calls_in(functional), graph.flat_inputs, scope)
     else:
         results = tracer.call(model, (graph.inputs,), {}, keras.tree.flatten(outputs), scope)
     graph.outputs = keras.tree.pack_sequence_as(outputs, results)
@@ -60,7 +64,8 @@ def trace(model: keras.Model, example: Any = None, *, copier: Copier | None = No
 
 
 def example_for(model: keras.Model, data: Any) -> tuple[Any, Any]:
-    """A batch, if the model needs one to know its inputs, and the data with nothing used up."""
+    """A batch, if the model needs one to know its inputs, and the data as its `call` takes it, with nothing used up."""
+    data = preprocessed(model, data)
     return (None, data) if data is None or _internals.functional_of(model) else peek(data)
 
 
@@ -72,12 +77,15 @@ class _Scope:
     site: Site
     training: bool | None = None
     depth: int = 0
+    is_opened: bool = False
+    """Whether this is inside the `call` of a block."""
 
     def enter(self, layer: keras.Layer, kwargs: dict[str, Any]) -> "_Scope":
         if self.depth >= MAX_NESTING:
             raise TfquantError(f"Models are nested more than {MAX_NESTING} deep at {layer.name!r}. Flatten them.")
         name = f"{self.name}_{layer.name}".lstrip("_")
-        return _Scope(name, self.site | site_of(layer, layer.name), kwargs.get("training"), self.depth + 1)
+        site = self.site | site_of(layer, layer.name)
+        return _Scope(name, site, kwargs.get("training"), self.depth + 1, self.is_opened)
 
 
 @dataclass
@@ -85,19 +93,24 @@ class _Tracer:
     graph: Graph
     copier: Copier | None
     masked: bool
+    """Whether any layer may make a Keras mask."""
+    masks: dict[Tensor, tf.TensorSpec] = field(default_factory=dict)
+    made: dict[object, keras.Layer] = field(default_factory=dict)
 
-    def inline(self, model: keras.Function, inputs: list[Any], scope: _Scope) -> list[Any]:
-        values = dict(zip(model.inputs, inputs, strict=True))
-        for operation, args, kwargs, outputs in _internals.calls_of(model):
+    def inline(self, opened: Opened, inputs: list[Tensor], scope: _Scope) -> list[Tensor]:
+        values = dict(zip(opened.inputs, inputs, strict=True))
+        for operation, args, kwargs, outputs in opened.calls:
             args, kwargs = substitute((args, kwargs), values)
             if not isinstance(operation, keras.Layer):
                 operation, args, kwargs = _as_layer(operation, args, kwargs)
             values.update(zip(outputs, self.call(operation, args, kwargs, outputs, scope), strict=True))
-        return [values[tensor] for tensor in model.outputs]
+        return [values[tensor] for tensor in opened.outputs]
 
-    def call(self, layer: Any, args: tuple, kwargs: dict[str, Any], outputs: list[Any], scope: _Scope) -> list[Any]:
+    def call(
+        self, layer: keras.Layer, args: tuple, kwargs: dict[str, Any], outputs: list[Tensor], scope: _Scope
+    ) -> list[Tensor]:
         # `base(x, training=False)` holds for everything inside `base`; None must not hide what `fit` passes.
-        kwargs = {key: value for key, value in kwargs.items() if value is not None}
+        kwargs = {key: value for key, value in kwargs.items() if not _is_unset(value)}
         if not args:
             args = (kwargs.pop(next(iter(inspect.signature(layer.call).parameters))),)
         if scope.training is not None and _takes(layer, "training"):
@@ -106,7 +119,7 @@ class _Tracer:
         if layer.activity_regularizer is None:
             functional = _internals.functional_of(layer)
             if functional is not None and (inputs := _match_inputs(functional, args, kwargs)):
-                return self.inline(functional, inputs, scope.enter(layer, kwargs))
+                return self.inline(calls_in(functional), inputs, scope.enter(layer, kwargs))
             if self.copier and (results := self._open(self.copier(layer), args, kwargs, outputs, scope)):
                 return results
         copy = (self.copier or _same)(layer)
@@ -114,34 +127,52 @@ class _Tracer:
         name = self.graph.claim(copy, wish, f"{scope.name}_{wish}".lstrip("_")) if self.copier else wish
         node = Node(copy, name, args, kwargs, [like(y) for y in outputs], scope.site | site_of(layer, wish, name))
         self.graph.nodes.append(node)
+        if self.copier and (self.masked or self.masks or isinstance(layer, PutMask)):
+            found = zip(node.outputs, output_masks(copy, args, kwargs, self.masks), strict=False)
+            self.masks |= {y: mask for y, mask in found if mask is not None}
         return node.outputs
 
-    def _open(self, layer: Any, args: tuple, kwargs: dict, outputs: list[Any], scope: _Scope) -> list[Any] | None:
+    def _open(
+        self, layer: keras.Layer, args: tuple, kwargs: dict[str, Any], outputs: list[Tensor], scope: _Scope
+    ) -> list[Tensor] | None:
         if computes_as(layer, keras.layers.TimeDistributed):
             return self._distribute(layer, args[0], outputs[0], scope.enter(layer, kwargs))
-        is_block = registered_class(layer) is None and _internals.sublayers(layer)
-        if not (is_block or computes_as(layer, keras.layers.Lambda)):
-            return None
-        try:
-            # A model's own inputs carry no mask.
-            if self.masked and args[0] is not self.graph.inputs and _handles_masks(layer):
-                raise Opaque("it handles masks")
-            opened = open_layer(layer, args, kwargs)
-        except Opaque as reason:
+        tensors = list(dict.fromkeys(tensors_in([args, kwargs])))
+        is_unknown, is_block = registered_class(layer) is None, bool(_internals.sublayers(layer))
+        has_masks = any(x in self.masks for x in tensors) or any(map(_makes_masks, _internals.all_layers(layer)))
+        ways = []
+        if not has_masks and ((is_unknown and is_block) or computes_as(layer, keras.layers.Lambda)):
+            ways.append(lambda: open_symbolically(layer, args, kwargs))
+        # A small layer of the user's stays whole, so that they can register it, unless it is a part of a block.
+        has_matrix = any(map(is_matrix, layer.weights))
+        if (is_unknown and (is_block or has_matrix or scope.is_opened)) or _is_other_attention(layer):
+            ways.append(lambda: open_by_recording(layer, args, kwargs, self.masks, self.made))
+        reason = None
+        for way in ways:
+            try:
+                opened = way()
+            except Opaque as error:
+                reason = str(error)
+            else:
+                for text in opened.notes:
+                    self.graph.note(layer.name, text)
+                return self.inline(opened, tensors, replace(scope.enter(layer, kwargs), is_opened=True))
+        if reason:
             what = "only the weights of its known layers are quantized" if is_block else "stays float"
             advice = "Compute with layers and keras.ops alone, or describe it with tfquant.register"
             self.graph.note(layer.name, f"{what}, since {reason}. {advice}")
-            return None
-        return self.inline(opened, list(dict.fromkeys(tensors_in([args, kwargs]))), scope.enter(layer, kwargs))
+        return None
 
-    def _distribute(self, layer: keras.layers.TimeDistributed, x: Any, y: Any, scope: _Scope) -> list[Any] | None:
+    def _distribute(self, layer: keras.Layer, x: Tensor, y: Tensor, scope: _Scope) -> list[Tensor] | None:
         """Runs the inner layer once, with time merged into the batch."""
-        if None in (*x.shape[2:], *y.shape[2:]) or (self.masked and _takes(layer.layer, "mask")):
+        if None in (*x.shape[2:], *y.shape[2:]) or (x in self.masks and _takes(layer.layer, "mask")):
             return None
         whole = Node(layer, self.graph.claim(layer, layer.name, scope.name), (), {}, [], scope.site)
         merged = self.graph.add(Regroup(0, (-1, *x.shape[2:])), x, x, of=whole, part="merge")
         (result,) = self.call(layer.layer, (merged,), {}, [keras.KerasTensor((None, *y.shape[2:]), y.dtype)], scope)
-        return [self.graph.add(Regroup(2, y.shape[2:], keep_mask=True), result, x, of=whole)]
+        y = self.graph.add(Regroup(2, y.shape[2:], keep_mask=True), result, x, of=whole)
+        self.masks |= {y: self.masks[x]} if x in self.masks else {}
+        return [y]
 
 
 def _as_layer(operation: keras.Operation, args: tuple, kwargs: dict[str, Any]) -> tuple[keras.Layer, tuple, dict]:
@@ -158,7 +189,7 @@ def _as_layer(operation: keras.Operation, args: tuple, kwargs: dict[str, Any]) -
     return layer, (tensors,), {}
 
 
-def _match_inputs(model: keras.Function, args: tuple, kwargs: dict[str, Any]) -> list[Any] | None:
+def _match_inputs(model: keras.Function, args: tuple, kwargs: dict[str, Any]) -> list[Tensor] | None:
     """A nested model's inputs in its own order, unless Keras would have to convert them."""
     given = args[0]
     if isinstance(given, dict) and not isinstance(_internals.interface_of(model)[0], dict):
@@ -186,7 +217,7 @@ def _inputs_for(model: keras.Model, example: Any) -> Any:
     return keras.tree.pack_sequence_as(example, inputs)
 
 
-def _named_like(tensor: Any) -> Any:
+def _named_like(tensor: Tensor) -> Tensor:
     """An unnamed input's tensor has a name of its own, which no summary shows."""
     source = _internals.origin(tensor)[0]
     name = source.name if isinstance(source, keras.layers.InputLayer) else tensor.name
@@ -197,8 +228,23 @@ def _is_leaf(layer: keras.Layer) -> bool:
     return not isinstance(layer, keras.Model | keras.layers.InputLayer)
 
 
-def _handles_masks(layer: keras.Layer) -> bool:
-    return layer.supports_masking or _takes(layer, "mask")
+def _is_unset(argument: object) -> bool:
+    """Keras fills in a mask of None for each tensor of a nested input."""
+    leaves = keras.tree.flatten(argument)
+    return bool(leaves) and all(leaf is None for leaf in leaves)
+
+
+def _makes_masks(layer: keras.Layer) -> bool:
+    is_custom = registered_class(layer) is None and type(layer).compute_mask is not keras.Layer.compute_mask
+    return is_custom or getattr(layer, "mask_zero", False) or isinstance(layer, keras.layers.Masking)
+
+
+def _is_other_attention(layer: keras.Layer) -> bool:
+    """Attention that `expand_attention` does not know: a subclass, grouped queries, or the one operation."""
+    if registered_class(layer) is keras.layers.MultiHeadAttention:
+        return not computes_as(layer, keras.layers.MultiHeadAttention)
+    is_operation = isinstance(layer, Operation) and layer.kind == "DotProductAttention"
+    return is_operation or registered_class(layer) is keras.layers.GroupQueryAttention
 
 
 def _takes(layer: keras.Layer, argument: str) -> bool:

@@ -60,7 +60,9 @@ class Operation(StoredLayer):
 
     def compute_output_spec(self, tensors: list[keras.KerasTensor]) -> keras.KerasTensor | list[keras.KerasTensor]:
         args, kwargs = self.arguments(tensors)
-        return self.operation.compute_output_spec(*args, **kwargs)
+        outputs = self.operation.compute_output_spec(*args, **kwargs)
+        # Keras takes a product with a constant tensor for sparse.
+        return keras.tree.map_structure(lambda y: keras.KerasTensor(y.shape, y.dtype), outputs)
 
     def compute_mask(self, inputs: object, previous_mask: object) -> None:
         """Operations drop masks, and say nothing about it."""

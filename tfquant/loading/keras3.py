@@ -43,6 +43,9 @@ def _mend_h5_config(config: Config, objects: Objects) -> None:
     The former knows no `keras.ops` nodes or `...` in an index, drops an `axis` that lists several axes, and takes
     the score mode "dot" for a function.
     """
+    # The writer names a model by its bare class, where a layer gets the name that it is registered under.
+    if (registered := f"tfquant>{config.get('class_name')}") in objects:
+        config["class_name"] = registered
     modules = _internals.operation_modules()
     for entry, _ in dictionaries(config):
         name, options = str(entry.get("class_name")), entry.get("config")

@@ -16,6 +16,7 @@ from tfquant.ptq.streams import batches_for
 from tfquant.ptq.weights import calibrate_weights
 from tfquant.quiet import quiet
 from tfquant.recipe import RecipeLike, as_recipe
+from tfquant.tasks import as_task
 
 
 @quiet()
@@ -51,7 +52,7 @@ def quantize(
     target.meet_limits(graph)
     write_record(graph, recipe)
     graph.warn_of_notes(f"Quantizing {model.name!r}")
-    return quantized
+    return as_task(quantized, model)
 
 
 @quiet()

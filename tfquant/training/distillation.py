@@ -10,6 +10,7 @@ from tfquant.errors import TfquantError, check_choice
 from tfquant.graph import trace
 from tfquant.loading import as_model
 from tfquant.registry import activation_of, function_name
+from tfquant.tasks import Preprocessing, preprocessor_of
 
 
 def distill(
@@ -37,7 +38,7 @@ def distill(
     return _Distillation(quantized, as_model(teacher), loss, weight, temperature)
 
 
-class _Distillation(keras.Model):
+class _Distillation(Preprocessing, keras.Model):
     def __init__(
         self, student: keras.Model, teacher: keras.Model, kind: str, weight: float, temperature: float
     ) -> None:
@@ -45,6 +46,7 @@ class _Distillation(keras.Model):
         self.student, self.kind, self.weight, self.temperature = student, kind, weight, temperature
         # Inside a function Keras does not see the teacher, so it is neither trained nor saved.
         self.teach = lambda x: teacher(x, training=False)
+        self.preprocessor = preprocessor_of(student)
         self.ends_in_softmax = _ends_in_softmax(teacher)
         self.built = True
 

@@ -3,7 +3,8 @@
 from tfquant.graph.graph import Graph
 from tfquant.graph.passes.activations import split_activations
 from tfquant.graph.passes.attention import expand_attention
-from tfquant.graph.passes.einsum import einsum_to_dense
+from tfquant.graph.passes.einsum import einsum_to_dense, einsum_to_matmul
+from tfquant.graph.passes.heads import split_reversible_embeddings
 from tfquant.graph.passes.merges import chain_merges
 from tfquant.graph.passes.normalization import fold_batch_norms, scale_channels
 from tfquant.graph.passes.pooling import globalize_pools
@@ -15,6 +16,8 @@ from tfquant.recipe import Recipe
 
 def run_passes(graph: Graph, recipe: Recipe) -> None:
     """Rewrites the graph in place. It computes the same afterwards, unless a note says otherwise."""
+    split_reversible_embeddings(graph)
+    einsum_to_matmul(graph)
     for rewrite in (expand_attention, split_activations, split_separable, einsum_to_dense, chain_merges):
         rewrite(graph)
     globalize_pools(graph)

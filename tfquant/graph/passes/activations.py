@@ -3,9 +3,12 @@
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from tfquant.graph.graph import Graph, Node
+from tfquant.graph.curves import PROBE, activation_with
+from tfquant.graph.graph import Graph, Node, Tensor
 from tfquant.graph.passes.common import tied_layers
+from tfquant.layers import Operation
 from tfquant.registry import activation_of, computes_as, function_name, registered_class
 
 
@@ -26,6 +29,19 @@ def split_activations(graph: Graph) -> None:
         activation = keras.layers.Activation(function, activity_regularizer=regularizer, dtype=layer.dtype_policy)
         return graph.add(activation, node.outputs[0], of=node, part=function_name(function) or "activation")
 
+    def name_gelu(node: Node) -> Tensor | None:
+        """Libraries wrap GELU in functions of their own, which a file could only hold by name."""
+        layer = node.layer
+        if not computes_as(layer, keras.layers.Activation) or activation_of(layer) or layer.activity_regularizer:
+            return None
+        try:
+            operation = activation_with(layer.activation(tf.constant(PROBE)))
+        except Exception:  # The user's function may need another shape.
+            return None
+        if type(operation).__name__ != "Gelu":
+            return None
+        return graph.add(*Operation.lift(operation, node.args, {}), of=node)
+
     def expand_swish(node: Node) -> Any:
         if activation_of(node.layer) != "silu":
             return None
@@ -35,6 +51,7 @@ def split_activations(graph: Graph) -> None:
         return graph.add(product, [x, gate], of=node)
 
     graph.rewrite(split)
+    graph.rewrite(name_gelu)
     graph.rewrite(expand_swish)
 
 

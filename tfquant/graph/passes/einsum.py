@@ -1,57 +1,147 @@
-"""`EinsumDense` as `Dense`, for which runtimes have an integer kernel."""
+"""Einsums as `Dense` layers and matrix products, for which runtimes have an integer kernel."""
 
 import math
-from typing import Any
+import string
+from typing import NamedTuple
 
 import keras
+import numpy as np
 
-from tfquant.graph.graph import Graph, Node
-from tfquant.graph.passes.common import copy_weights, inherited, tied_layers, training_options
-from tfquant.layers import Regroup
+from tfquant.graph.graph import Graph, Node, Tensor, is_float
+from tfquant.graph.passes.common import add_operation, inherited, tied_layers, training_options
+from tfquant.layers import Operation, Regroup
 from tfquant.registry import computes_as
 
 
-def einsum_to_dense(graph: Graph) -> None:
-    """Replaces each einsum that is a matrix product between two reshapes."""
-    tied = tied_layers(graph)
-    replacements: dict[keras.Layer, keras.Layer] = {}
+class Equation(NamedTuple):
+    """The letters of each tensor's axes."""
 
-    def replace(node: Node) -> Any:
+    left: str
+    right: str
+    result: str
+
+    @classmethod
+    def parse(cls, text: str, ranks: list[int]) -> "Equation":
+        """Spells out any ellipsis."""
+        *sources, result = text.replace(" ", "").replace("->", ",").split(",")
+        spans = [rank - len(axes) + 3 if "..." in axes else 0 for axes, rank in zip(sources, ranks, strict=True)]
+        spare = "".join(letter for letter in string.ascii_letters if letter not in text)[: max(spans)]
+        sources = [axes.replace("...", spare[len(spare) - span :]) for axes, span in zip(sources, spans, strict=True)]
+        return cls(sources[0], sources[1], result.replace("...", spare))
+
+    def __str__(self) -> str:
+        return f"{self.left},{self.right}->{self.result}"
+
+    @property
+    def summed(self) -> str:
+        return "".join(letter for letter in self.left if letter not in self.result)
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it does nothing but multiply and sum, along axes that both operands have."""
+        has_diagonal = any(len(set(axes)) < len(axes) for axes in self)
+        return not has_diagonal and set(self.summed) == set(self.right) - set(self.result) != set()
+
+    def kept(self, axes: str) -> str:
+        """Those of `axes` that the result has, in its order."""
+        return "".join(letter for letter in self.result if letter in axes)
+
+
+def einsum_to_dense(graph: Graph) -> None:
+    """Replaces each `EinsumDense` that is one matrix product between changes of layout."""
+    tied = tied_layers(graph)
+    replacements: dict[tuple[keras.Layer, str | None], keras.Layer] = {}
+
+    def product(node: Node, x: Tensor, equation: Equation, kernel: np.ndarray, part: str | None = None) -> Tensor:
+        leading, summed, made = equation.kept(equation.left), equation.summed, equation.kept(equation.right)
+        kernel = kernel.transpose([equation.right.index(letter) for letter in summed + made])
+        inner, outer = math.prod(kernel.shape[: len(summed)]), kernel.shape[len(summed) :]
+        if (node.layer, part) not in replacements:
+            replacements[node.layer, part] = _dense_like(node.layer, kernel.reshape(inner, -1))
+        x = _transposed(graph, x, equation.left, leading + summed, node, "gathered")
+        if len(summed) > 1:
+            x = graph.add(Regroup(len(leading), [inner]), x, x, of=node, part="flattened")
+        y = graph.add(replacements[node.layer, part], x, of=node, part=part)
+        if len(outer) > 1:
+            y = graph.add(Regroup(len(leading), outer), y, y, of=node, part="reshaped")
+        return _transposed(graph, y, leading + made, equation.result, node, "transposed")
+
+    def replace(node: Node) -> Tensor | None:
         layer = node.layer
         if not computes_as(layer, keras.layers.EinsumDense) or layer in tied or not node.config.weights:
             return None
-        if not (summed := _summed_axes(layer)):
-            return None
         (x,) = node.inputs
-        leading = x.ndim - summed
-        inner, outer = layer.kernel.shape[:summed], tuple(layer.kernel.shape[summed:])
-        is_new = layer not in replacements
-        if is_new:
-            replacements[layer] = keras.layers.Dense(
-                math.prod(outer),
-                use_bias=layer.bias is not None,
-                activity_regularizer=layer.activity_regularizer,
-                **training_options(layer.kernel, "kernel"),
-                **training_options(layer.bias, "bias"),
-                **inherited(layer),
-            )
-        if summed > 1:
-            x = graph.add(Regroup(leading, [math.prod(inner)]), x, x, of=node, part="flattened")
-        y = graph.add(replacements[layer], x, of=node)
-        if is_new:
-            copy_weights(replacements[layer], [layer.kernel, layer.bias])
-        return graph.add(Regroup(leading, outer), y, y, of=node, part="reshaped") if len(outer) > 1 else y
+        equation = Equation.parse(layer.equation, [x.ndim, layer.kernel.ndim])
+        if _is_dense(layer, equation):
+            return product(node, x, equation, layer.kernel.numpy())
+        # A mixture of experts has a matrix for each index of the first axis.
+        each = Equation(*(axes[1:] for axes in equation))
+        if len({axes[0] for axes in equation}) > 1 or layer.bias is not None or not _is_dense(layer, each):
+            return None
+        results = [
+            product(node, add_operation(graph, "GetItem", x, i, of=node, part=f"input_{i}"), each, kernel, str(i))
+            for i, kernel in enumerate(layer.kernel.numpy())
+        ]
+        return add_operation(graph, "Stack", results, of=node)
 
     graph.rewrite(replace)
 
 
-def _summed_axes(layer: keras.layers.EinsumDense) -> int:
-    """How many trailing input axes meet the kernel's leading ones; 0 if the layer is not that simple."""
-    operands, result = layer.equation.split("->")
-    source, kernel = operands.split(",")
-    summed = sum(letter in source for letter in kernel)
-    is_product = summed and source.endswith(kernel[:summed]) and result == source[:-summed] + kernel[summed:]
-    bias_fits = layer.bias is None or tuple(layer.bias.shape) == tuple(layer.kernel.shape[summed:])
+def einsum_to_matmul(graph: Graph) -> None:
+    """Replaces each einsum of two tensors that sums along one axis, as those in attention do."""
+
+    def replace(node: Node) -> Tensor | None:
+        layer = node.layer
+        if not (isinstance(layer, Operation) and layer.kind == "Einsum" and "->" in layer.operation.subscripts):
+            return None
+        if len(node.inputs) != 2 or layer.operation.subscripts.count(",") != 1 or not all(map(is_float, node.inputs)):
+            return None
+        equation = Equation.parse(layer.operation.subscripts, [x.ndim for x in node.inputs])
+        left, right, result = equation
+        rows, columns = (equation.kept(set(own) - set(other))[-1:] for own, other in ((left, right), (right, left)))
+        if not (equation.is_product and len(equation.summed) == 1 and rows and columns):
+            return None
+        batch = "".join(letter for letter in result if letter not in rows + columns)
+        operands = [
+            _transposed(graph, node.inputs[0], left, batch + rows + equation.summed, node, "left"),
+            _transposed(graph, node.inputs[1], right, batch + equation.summed + columns, node, "right"),
+        ]
+        y = add_operation(graph, "Matmul", *operands, of=node)
+        return _transposed(graph, y, batch + rows + columns, result, node, "transposed")
+
+    graph.rewrite(replace)
+
+
+def _is_dense(layer: keras.layers.EinsumDense, equation: Equation) -> bool:
+    leading, made = equation.kept(equation.left), equation.kept(equation.right)
+    if not (equation.is_product and leading and made) or set(leading) & set(made):
+        return False
+    bias_fits = layer.bias is None or set(layer.bias_axes) == set(made)
     # A constraint acts along axes, so it only survives if the kernel keeps its shape.
-    constraint_fits = len(kernel) == 2 or not (layer.kernel_constraint or layer.bias_constraint)
-    return summed if is_product and bias_fits and constraint_fits else 0
+    keeps_shape = equation.right == equation.summed + made and layer.kernel.ndim == 2
+    return bias_fits and (keeps_shape or not (layer.kernel_constraint or layer.bias_constraint))
+
+
+def _dense_like(layer: keras.layers.EinsumDense, kernel: np.ndarray) -> keras.Layer:
+    dense = keras.layers.Dense(
+        kernel.shape[1],
+        use_bias=layer.bias is not None,
+        activity_regularizer=layer.activity_regularizer,
+        **training_options(layer.kernel, "kernel"),
+        **training_options(layer.bias, "bias"),
+        **inherited(layer),
+    )
+    dense.build((None, len(kernel)))
+    dense.set_weights([kernel, *([] if layer.bias is None else [layer.bias.numpy().ravel()])])
+    return dense
+
+
+def _transposed(graph: Graph, x: Tensor, axes: str, wanted: str, node: Node, part: str) -> Tensor:
+    """`x` with the `wanted` axes, of size one where it lacks them."""
+    order = tuple(axes.index(letter) for letter in wanted if letter in axes)
+    if order != tuple(range(len(axes))):
+        x = add_operation(graph, "Transpose", x, axes=order, of=node, part=part)
+    for axis, letter in enumerate(wanted):
+        if letter not in axes:
+            x = add_operation(graph, "ExpandDims", x, axis=axis, of=node, part=f"{part}_expanded")
+    return x
