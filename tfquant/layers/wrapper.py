@@ -1,6 +1,6 @@
 """The layer that fake-quantizes another layer's weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -169,9 +169,16 @@ class QuantizeWrapper(StoredLayer):
         return [rounded for rounded, _ in results], results[0][1]
 
     def call(
-        self, inputs: Any, *args: Any, input_scale: Values = None, training: bool | None = None, **kwargs: Any
+        self,
+        inputs: Any,
+        *args: Any,
+        input_scale: Values = None,
+        training: bool | None = None,
+        deployed: Callable[[], tuple[list[tf.Tensor], tf.Tensor | None]] | None = None,
+        **kwargs: Any,
     ) -> Any:
-        values, bias = self.quantized_weights(input_scale, training)
+        """`deployed` gives the result of `quantized_weights`, to a caller that has it already."""
+        values, bias = deployed() if deployed else self.quantized_weights(input_scale, training)
         live_norm = self.norm if self.norm and self.live and self.norm.trainable and training else None
         if live_norm:
             deployed_bias = bias
