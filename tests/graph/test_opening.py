@@ -204,7 +204,7 @@ def test_a_block_in_mixed_precision_opens_and_exports(tmp_path):
 
 class Rounded(keras.Layer):
     def __init__(self):
-        super().__init__()
+        super().__init__(name="block")
         self.dense = L.Dense(3)
 
     def call(self, x):
@@ -226,11 +226,13 @@ class Noisy(Rounded):
 
 
 @pytest.mark.parametrize(
-    ("block", "reason"), [(Rounded, "custom gradient"), (Counting, "updates its weights"), (Noisy, "RandomStandard")]
+    ("block", "reason"), [(Rounded, "custom gradient"), (Counting, "updates its weights"), (Noisy, "random numbers")]
 )
-def test_a_block_that_a_graph_would_change_stays_whole(block, reason):
+def test_a_block_that_a_graph_would_change_stays_whole_and_follows_the_rules(block, reason):
+    model = keras.Sequential([keras.Input((6,)), L.Dense(6), block(), L.Dense(2)])
     with pytest.warns(TfquantWarning, match=f"only the weights.*{reason}"):
-        tfquant.quantize(keras.Sequential([keras.Input((6,)), block()]), normal(32, 6))
+        quantized = tfquant.quantize(model, normal(32, 6), "w4a8")
+    assert quantized.get_layer("block").weight_precision.format.bits == 4
 
 
 def test_a_stored_fragment_runs_only_arithmetic():

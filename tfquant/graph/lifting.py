@@ -55,6 +55,8 @@ def lift(block: keras.Layer, recording: Recording, made: dict[object, keras.Laye
         fragments.notes.append("its add_loss is not carried over, so fit trains without that loss")
     lifter = _Lifter(block, recording, fragments)
     for operation in lifter.needed():
+        if "Random" in operation.type:
+            raise Opaque("it draws random numbers")
         lifter.recognize(operation)
     lifter.gather()
 

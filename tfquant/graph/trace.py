@@ -19,7 +19,7 @@ from tfquant.graph.recording import Opaque, output_masks
 from tfquant.layers import Operation, Regroup
 from tfquant.layers.masks import PutMask
 from tfquant.recipe import Site
-from tfquant.registry import computes_as, registered_class
+from tfquant.registry import computes_as, config_for, registered_class
 from tfquant.tasks import preprocessed
 
 MAX_NESTING = 32
@@ -96,6 +96,7 @@ class _Tracer:
     """Whether any layer may make a Keras mask."""
     masks: dict[Tensor, tf.TensorSpec] = field(default_factory=dict)
     made: dict[object, keras.Layer] = field(default_factory=dict)
+    opened_classes: set[type] = field(default_factory=set)
 
     def inline(self, opened: Opened, inputs: list[Tensor], scope: _Scope) -> list[Tensor]:
         values = dict(zip(opened.inputs, inputs, strict=True))
@@ -125,7 +126,8 @@ class _Tracer:
         copy = (self.copier or _same)(layer)
         wish = layer.name if self.copier else layer.name.removesuffix(RENAMED)
         name = self.graph.claim(copy, wish, f"{scope.name}_{wish}".lstrip("_")) if self.copier else wish
-        node = Node(copy, name, args, kwargs, [like(y) for y in outputs], scope.site | site_of(layer, wish, name))
+        site = scope.site | site_of(layer, wish, name) | _site_inside(layer)
+        node = Node(copy, name, args, kwargs, [like(y) for y in outputs], site)
         self.graph.nodes.append(node)
         if self.copier and (self.masked or self.masks or isinstance(layer, PutMask)):
             found = zip(node.outputs, output_masks(copy, args, kwargs, self.masks), strict=False)
@@ -143,17 +145,20 @@ class _Tracer:
         ways = []
         if not has_masks and ((is_unknown and is_block) or computes_as(layer, keras.layers.Lambda)):
             ways.append(lambda: open_symbolically(layer, args, kwargs))
-        # A small layer of the user's stays whole, so that they can register it, unless it is a part of a block.
+        # A small layer of the user's stays whole, so that they can register it, unless blocks are made of it.
         has_matrix = any(map(is_matrix, layer.weights))
-        if (is_unknown and (is_block or has_matrix or scope.is_opened)) or _is_other_attention(layer):
+        is_part = scope.is_opened or type(layer) in self.opened_classes
+        if (is_unknown and (is_block or has_matrix or is_part)) or _is_other_attention(layer):
             ways.append(lambda: open_by_recording(layer, args, kwargs, self.masks, self.made))
         reason = None
         for way in ways:
             try:
-                opened = way()
+                if len((opened := way()).outputs) != len(outputs):
+                    raise Opaque("it returns other outputs than it declares")
             except Opaque as error:
                 reason = str(error)
             else:
+                self.opened_classes.add(type(layer))
                 for text in opened.notes:
                     self.graph.note(layer.name, text)
                 return self.inline(opened, tensors, replace(scope.enter(layer, kwargs), is_opened=True))
@@ -226,6 +231,12 @@ def _named_like(tensor: Tensor) -> Tensor:
 
 def _is_leaf(layer: keras.Layer) -> bool:
     return not isinstance(layer, keras.Model | keras.layers.InputLayer)
+
+
+def _site_inside(layer: keras.Layer) -> Site:
+    """Rules for dense layers and convolutions also select a block of them that stays whole."""
+    inner = _internals.all_layers(layer) if registered_class(layer) is None else []
+    return Site(kinds=frozenset(config_for(each).family for each in inner) & {"dense", "convolution"})
 
 
 def _is_unset(argument: object) -> bool:
