@@ -81,7 +81,7 @@ def test_four_bit_presets_keep_the_ends_at_eight_bits():
         ('{"preset": ["int8"]}', "Unknown preset"),
         ('{"equalize": "false"}', "true or false"),
         ('{"equalize": true, "equalize": false}', "given twice"),
-        ('{"format_version": 2, "novelty": 1}', "newer tfquant"),
+        ('{"format_version": 99, "novelty": 1}', "newer tfquant"),
         ('{"rules": [],}', "not valid JSON.*line 1"),
         ('{"rules": ' + "[" * 100_000, "not valid JSON"),
     ],

@@ -123,8 +123,8 @@ def _has_bias(node: Node) -> bool:
 
 def _rounds_bias(node: Node) -> bool:
     """A derived scale needs integers in both the input and the weights."""
-    bias, weight = node.layer.bias_precision, node.layer.weight_precision
-    return bool(bias and (bias.scale != "derived" or ("input_scale" in node.kwargs and weight and weight.is_integer)))
+    bias = node.layer.bias_precision
+    return bool(bias and (bias.scale != "derived" or ("input_scale" in node.kwargs and node.layer.scales_bias)))
 
 
 def _float_reason(unit: Unit, record: Record) -> str:

@@ -11,7 +11,7 @@ from tfquant import _internals
 from tfquant.errors import TfquantError
 from tfquant.graph import Graph, Node, Tensor, prepare, quantizers_in
 from tfquant.graph.graph import Runner
-from tfquant.layers import Quantizer, QuantizeWrapper, intercept
+from tfquant.layers import Quantizer, QuantizeWrapper, Smoothing, intercept
 from tfquant.metrics import Gap
 from tfquant.recipe import Recipe
 
@@ -30,10 +30,9 @@ class Twins:
         self._untwinned = {node for node in graph.nodes if node not in self._twins and quantizers_in(node.layer)}
         self._gains: dict[Tensor, np.ndarray] = {}
         for node in graph.nodes:
-            if isinstance(node.layer, QuantizeWrapper):
-                if node.name in graph.gains:
-                    self._gains[node.outputs[0]] = np.array(graph.gains[node.name], np.float32)
-            elif node.inputs and node.inputs[0] in self._gains:
+            if node.name in graph.gains:
+                self._gains[node.outputs[0]] = np.array(graph.gains[node.name], np.float32)
+            elif node.inputs and node.inputs[0] in self._gains and not isinstance(node.layer, QuantizeWrapper):
                 self._gains[node.outputs[0]] = self._gains[node.inputs[0]]
 
     def exact(self, node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -41,6 +40,8 @@ class Twins:
         if isinstance(node.layer, Quantizer):
             y = _with_mask(node.layer.activate(args[0]), args[0])
             return (y, node.layer.grid().scale) if len(node.outputs) > 1 else y
+        if isinstance(node.layer, Smoothing):
+            return args[0]
         if node in self._twins:
             return self._twins[node].run(args, {key: x for key, x in kwargs.items() if key != "input_scale"})
         if node in self._untwinned:
@@ -129,7 +130,7 @@ def _match(graph: Graph, float_graph: Graph) -> dict[Node, Node]:
     by_name, twins = {node.name: node for node in float_graph.nodes}, {}
     for node in graph.nodes:
         layer = node.layer.layer if isinstance(node.layer, QuantizeWrapper) else node.layer
-        if isinstance(layer, Quantizer) or not layer.weights:
+        if isinstance(layer, Quantizer | Smoothing) or not layer.weights:
             continue
         twin = by_name.get(node.name)
         if twin is None or [w.shape for w in twin.layer.weights] != [w.shape for w in layer.weights]:

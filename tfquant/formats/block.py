@@ -17,7 +17,7 @@ _E4M3 = Float(4, 3, encoding="nan", saturate=True)
 _SMALLEST_SCALE = 2.0**-126  # CPUs take anything smaller for zero
 
 WHOLE_AXIS = 2**24
-"""The largest size of a block."""
+"""The size that gives each token, or row, one scale."""
 
 STANDARD_NAMES = {
     "block32_pow2_float8_e4m3fn": "mxfp8",
@@ -64,7 +64,7 @@ class Block(Format):
     @property
     def name(self) -> str:
         parts = [
-            "dynamic" if self.size is None else f"block{self.size}",
+            {None: "dynamic", WHOLE_AXIS: "token"}.get(self.size, f"block{self.size}"),
             f"axis{self.axis}" if self.axis != -1 else "",
             "spatial" if self.spatial else "",
             "" if self.partial else "nopartial",

@@ -5,7 +5,7 @@ import re
 
 from tfquant.errors import TfquantError, suggestion
 from tfquant.formats.base import Format
-from tfquant.formats.block import STANDARD_NAMES, Block
+from tfquant.formats.block import STANDARD_NAMES, WHOLE_AXIS, Block
 from tfquant.formats.floating import SHORT_NAMES, Float, Log2
 from tfquant.formats.integer import Integer
 from tfquant.formats.posit import Posit
@@ -19,12 +19,12 @@ _ALIASES = {short: name for name, short in STANDARD_NAMES.items()} | {
 }
 _FLOAT_STEMS = {short: name for name, short in SHORT_NAMES.items()}
 _FLOAT = r"float(\d{1,3})_e(\d{1,3})m(\d{1,3})(fn|fn_nan|fn_nonan|fnuz)?(_ftz)?(_sat)?"
-_BLOCK = r"(?:dynamic|block(\d{1,9})(?:_axis(-?\d{1,3}))?(_spatial)?(_nopartial)?)(?:_(pow2|e4m3))?_(.+)"
+_BLOCK = r"(?:dynamic|(token|block\d{1,9})(?:_axis(-?\d{1,3}))?(_spatial)?(_nopartial)?)(?:_(pow2|e4m3))?_(.+)"
 _EXAMPLES = (
     *("int8", "uint8", "int4", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "posit8_0", "log2", "mxfp4"),
     *("dynamic_int8", "block32_int8", "int16", "int8_narrow", "ternary", "binary", "float16_ftz", "posit16_1"),
     *("float8_e4m3fn_sat", "float8_e5m2_sat", "float8_e4m3fnuz", "float6_e3m2fn", "float6_e2m3fn", "float4_e2m1fn"),
-    *("dynamic_uint8", "dynamic_float8_e5m2", "block16_pow2_int8", "block16_spatial_int8", *_ALIASES),
+    *("dynamic_uint8", "token_int8", "dynamic_float8_e5m2", "block16_pow2_int8", "block16_spatial_int8", *_ALIASES),
 )
 
 
@@ -64,6 +64,7 @@ def _parse(name: str) -> Format | None:
         encoding = encodings.get(match[4], "ieee")
         return Float(exponent, mantissa, encoding=encoding, subnormals=not match[5], saturate=bool(match[6]))
     if (match := re.fullmatch(_BLOCK, name)) and (element := _parse(match[6])):
-        size, axis = int(match[1]) if match[1] else None, int(match[2] or -1)
+        size = None if not match[1] else WHOLE_AXIS if match[1] == "token" else int(match[1].removeprefix("block"))
+        axis = int(match[2] or -1)
         return Block(element, size, axis=axis, spatial=bool(match[3]), partial=not match[4], scale=match[5] or "float")
     return None

@@ -28,10 +28,10 @@ def reduce_blocks(x: tf.Tensor, block: BlockShape, reduce: Callable[..., tf.Tens
         return reduce(x)
     for axis, size in enumerate(block):
         if size and size > 1:
-            shape = _shape(x)
+            shape = _shape(tf.convert_to_tensor(x))
             x = tf.pad(x, [[0, -shape[axis] % size if index == axis else 0] for index in range(len(shape))])
-            x = reduce(tf.reshape(x, [*shape[:axis], -(-shape[axis] // size), size, *shape[axis + 1 :]]), axis + 1)
-    return reduce(x, [axis for axis, size in enumerate(block) if size is None], keepdims=True)
+            x = reduce(tf.reshape(x, [*shape[:axis], -(-shape[axis] // size), size, *shape[axis + 1 :]]), axis=axis + 1)
+    return reduce(x, axis=[axis for axis, size in enumerate(block) if size is None], keepdims=True)
 
 
 def expand_blocks(values: tf.Tensor, block: BlockShape, like: tf.Tensor) -> tf.Tensor:

@@ -32,6 +32,8 @@ class GraphTarget:
     """Whether a concatenation's inputs must share one range, even if that leaves one of them few levels."""
     cell_format: ClassVar[str | None] = None
     """The format of every tensor inside a recurrent cell, whose loop its files unroll. None leaves cells in float."""
+    has_float: ClassVar[bool] = True
+    """Whether a float operation costs so little that it may be chosen for accuracy alone."""
 
     def rewrite(self, graph: Graph, recipe: Recipe) -> None:
         """Its own passes over the float graph, after the common ones."""

@@ -5,4 +5,5 @@ from tfquant.layers.grid import Grid, grid_for_range
 from tfquant.layers.operation import Operation
 from tfquant.layers.parts import AttentionOutput, AttentionSoftmax, ChannelScale, Regroup
 from tfquant.layers.quantizer import Quantizer, intercept
+from tfquant.layers.smoothing import Smoothing
 from tfquant.layers.wrapper import QuantizeWrapper

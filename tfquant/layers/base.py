@@ -6,7 +6,7 @@ import keras
 
 from tfquant.recipe import check_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 serializable = keras.saving.register_keras_serializable("tfquant")
 

@@ -13,6 +13,7 @@ from tfquant.layers.base import StoredLayer, serializable
 from tfquant.layers.grid import Values
 from tfquant.layers.quantizer import Quantizer
 from tfquant.recipe import Precision, SettingsLike, complete
+from tfquant.recipe.precision import summed_axis
 from tfquant.registry import Weight, bias_of, config_for, register, weights_of
 from tfquant.registry.config import Axes
 
@@ -87,7 +88,7 @@ class QuantizeWrapper(StoredLayer):
         if not weights:
             raise TfquantError(f"Layer {self.layer.name!r} has no known weights. Describe it with tfquant.register.")
         for name, variable, axes in weights:
-            per_channel = self.weight_precision and self.weight_precision.granularity == "channel"
+            per_channel = self.weight_precision and self.weight_precision.granularity in ("channel", "group")
             self.weight_quantizers.append(
                 self._make_quantizer(
                     name,
@@ -134,6 +135,12 @@ class QuantizeWrapper(StoredLayer):
         bias = ((0.0 if bias is None else bias) - self.norm.moving_mean) * tf.reshape(factor, [-1])
         return [values[0] * factor], bias + self.norm.beta if self.norm.center else bias
 
+    @property
+    def scales_bias(self) -> bool:
+        """Whether each output's sum of products has one integer scale, which a bias can share."""
+        precision = self.weight_precision
+        return bool(precision and precision.is_integer and precision.granularity in ("tensor", "channel"))
+
     def fold_factor(self) -> tf.Tensor:
         """What the batch norm multiplies each output channel by, shaped to broadcast against the kernel."""
         norm: keras.layers.BatchNormalization = self.norm
@@ -144,7 +151,7 @@ class QuantizeWrapper(StoredLayer):
         """`folded_weights`, on their grids."""
         values, bias = self.folded_weights()
         derived = self.bias_quantizer is not None and self.bias_quantizer.grid().source == "derived"
-        if derived and not (input_scale is not None and self.weight_precision and self.weight_precision.is_integer):
+        if derived and not (input_scale is not None and self.scales_bias):
             return self._round_weights(values, training)[0], bias
         values, weight_scale = self._round_weights(values, training, bias / input_scale if derived else None)
         if self.bias_quantizer:
@@ -253,12 +260,10 @@ def channel_shape(weight: Weight) -> list[int]:
 
 
 def _with_blocks_along_inputs(precision: Precision | None, shape: Sequence[int], axes: Axes) -> Precision | None:
-    """Hardware takes one scale out of a sum of products, so a block lies within one output channel."""
     if precision is None or precision.granularity != "channel" or axes is None:
         return precision
-    outputs = [axis % len(shape) for axis in keras.tree.flatten(axes)]
-    summed = [axis for axis, size in enumerate(shape) if axis not in outputs and size > 1]
-    return precision.along(summed[-1]) if summed else precision
+    summed = summed_axis(shape, keras.tree.flatten(axes))
+    return precision if summed is None else precision.along(summed)
 
 
 def _as_spec(x: Any) -> Any:

@@ -1,4 +1,6 @@
-"""Rounding weights one input at a time, each making up for the error so far (Frantar et al., GPTQ, 2022)."""
+"""GPTQ (Frantar et al., 2022): rounds the weights one input at a time, and adjusts the rest to cancel each error."""
+
+from collections.abc import Callable
 
 import numpy as np
 import scipy.linalg
@@ -18,38 +20,49 @@ def regularized(moments: np.ndarray, rows: int) -> np.ndarray:
 
 
 def round_compensating(
-    weights: np.ndarray, moments: np.ndarray, scale: np.ndarray, low: np.ndarray, high: np.ndarray
+    weights: np.ndarray,
+    moments: np.ndarray,
+    scale: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    round: Callable[[np.ndarray], np.ndarray] = np.rint,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rounds `weights` (groups, inputs, outputs) to `scale * (low…high)`, for the least error in the output.
 
-    Returns the rounded weights, and the values that they were rounded from. Zeros stay zero.
+    Returns the rounded weights, and the values within those limits that they were rounded from. Zeros stay zero.
     """
     # The inputs with the most energy go first, while there are many others left to make up for them.
     order = np.argsort(-np.einsum("gii->gi", moments), axis=-1, kind="stable")
     group = np.arange(len(weights))[:, None]
-    exact = weights[group, order]
     feedback = _feedback(moments[group[..., None], order[:, :, None], order[:, None, :]])
+    exact, scale, low, high = (
+        x[group, order] if np.shape(x) == weights.shape else np.broadcast_to(x, weights.shape)
+        for x in (weights, scale, low, high)
+    )
 
-    targets, errors = exact.copy(), np.zeros_like(exact)
+    steps, errors = np.empty_like(exact), np.empty_like(exact)
     for start in range(0, exact.shape[1], _PANEL):
         stop = min(start + _PANEL, exact.shape[1])
-        targets[:, start:stop] += feedback[:, start:stop, :start] @ errors[:, :start]
+        targets = exact[:, start:stop] + feedback[:, start:stop, :start] @ errors[:, :start]
         for index in range(start, stop):
-            row = slice(index, index + 1)
-            targets[:, row] += feedback[:, row, start:index] @ errors[:, start:index]
-            targets[:, row] *= exact[:, row] != 0
-            errors[:, row] = exact[:, row] - np.clip(np.rint(targets[:, row] / scale), low, high) * scale
+            target = targets[:, index - start] + (feedback[:, index, None, start:index] @ errors[:, start:index])[:, 0]
+            target *= exact[:, index] != 0
+            steps[:, index] = np.minimum(np.maximum(target / scale[:, index], low[:, index]), high[:, index])
+            errors[:, index] = exact[:, index] - round(steps[:, index]) * scale[:, index]
 
     restore = np.argsort(order, axis=-1)
-    return (np.clip(np.rint(targets / scale), low, high) * scale)[group, restore], targets[group, restore]
+    return (round(steps) * scale)[group, restore], (steps * scale)[group, restore]
 
 
 def _feedback(moments: np.ndarray) -> np.ndarray:
     """How much of each earlier input's error a later one takes on: the unit triangle `F` of `H = Fᵀ D F`."""
     flipped = moments[:, ::-1, ::-1]
-    if len(moments) == 1:
-        lower = scipy.linalg.cholesky(flipped[0], lower=True, check_finite=False)[None]
-    else:
-        lower = np.linalg.cholesky(flipped)
+    try:
+        if len(moments) == 1:
+            lower = scipy.linalg.cholesky(flipped[0], lower=True, check_finite=False)[None]
+        else:
+            lower = np.linalg.cholesky(flipped)
+    except np.linalg.LinAlgError:  # Such statistics say nothing reliable, so each weight goes to its nearest value.
+        return np.zeros_like(moments)
     lower = lower / np.einsum("gii->gi", lower)[:, None, :]
     return np.ascontiguousarray(lower[:, ::-1, ::-1].transpose(0, 2, 1))

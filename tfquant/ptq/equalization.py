@@ -3,14 +3,15 @@
 import itertools
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 import keras
 import numpy as np
 
+from tfquant.formats import Integer
 from tfquant.graph import Graph, Node, Tensor
 from tfquant.graph.passes.common import tied_layers
 from tfquant.layers import Quantizer, QuantizeWrapper
+from tfquant.layers.grid import Values
 from tfquant.ptq.editing import scale_outputs
 from tfquant.ptq.moments import as_kernel, as_matrices, is_matrix_product
 from tfquant.ptq.preview import Channels
@@ -31,12 +32,54 @@ _KEEP_CHANNELS = [
 ] + [keras.layers.Dropout, keras.layers.Identity]
 
 
+class Consumer:
+    """A product whose input channels are to be multiplied by a gain, and its weights divided by it."""
+
+    def __init__(self, wrapper: QuantizeWrapper, channels: int) -> None:
+        self.wrapper = wrapper
+        matrices = as_matrices(wrapper.layer, wrapper.folded_weights()[0][0].numpy())
+        # As (groups, channels of a group, kernel positions, outputs).
+        weights = matrices.reshape(len(matrices), channels // len(matrices), -1, matrices.shape[-1])
+        self._shape, self._tops = weights.shape, np.abs(weights).max(2)
+        self.influence = np.square(weights).sum((2, 3)).ravel()
+        self.peaks = self._tops.max(-1).ravel()
+
+    def passed_on(self, gain: np.ndarray) -> float:
+        """The output's noise for one unit of noise in each input channel."""
+        return float((self.influence / gain**2).sum())
+
+    def weight_noise(self, gain: np.ndarray, energy: np.ndarray) -> float:
+        """The output's noise from rounding the weights, in squared steps."""
+        precision = self.wrapper.weight_precision
+        tops = (self._tops / gain.reshape(*self._shape[:2], 1).astype(np.float32)).max(1)
+        tops = np.full_like(tops, tops.max()) if _is_per_tensor(precision) else tops
+        steps = (step_of(precision, tops) ** 2).sum(-1)
+        return float(self._shape[2] * steps @ (energy * gain**2).reshape(len(steps), -1).sum(-1))
+
+    def undo(self, gain: np.ndarray) -> None:
+        layer = self.wrapper.layer
+        scaled = as_matrices(layer, layer.kernel.numpy()).reshape(self._shape)
+        scaled = scaled / gain.reshape(*self._shape[:2], 1, 1).astype(np.float32)
+        layer.kernel.assign(as_kernel(layer, scaled.reshape(len(scaled), -1, scaled.shape[-1])))
+
+
 def equalize(graph: Graph, seen: Mapping[Tensor, Channels]) -> None:
     """Equalizes each pair of wrapped layers with only ReLUs and pools between, where that lowers the noise."""
-    followers, calls, tied = _followers(graph), Counter(node.layer for node in graph.nodes), tied_layers(graph)
+    followers, free = _followers(graph), rescalable(graph)
+    for first in filter(free.__contains__, graph.nodes):
+        between, second = [], followers.get(first)
+        while second and _keeps_channels(second):
+            between.append(second)
+            second = followers.get(second)
+        if second and second in free and first.outputs[0] in seen:
+            _equalize_pair(graph, first, between, second, seen[first.outputs[0]])
 
-    def is_free(node: Node) -> bool:
-        wrapper = node.layer
+
+def rescalable(graph: Graph) -> set[Node]:
+    """The products whose weights may be scaled along their inputs or outputs."""
+    calls, tied = Counter(node.layer for node in graph.nodes), tied_layers(graph)
+
+    def is_free(wrapper: keras.Layer) -> bool:
         if not isinstance(wrapper, QuantizeWrapper) or calls[wrapper] > 1 or wrapper in tied or wrapper.track:
             return False
         # A constraint would undo the scaling, and a regularizer would pull at it.
@@ -44,13 +87,7 @@ def equalize(graph: Graph, seen: Mapping[Tensor, Channels]) -> None:
         last_axis = getattr(wrapper.layer, "data_format", "channels_last") == "channels_last"
         return plain and last_axis and is_matrix_product(wrapper.layer) and config_for(wrapper.layer).linear
 
-    for first in filter(is_free, graph.nodes):
-        between, second = [], followers.get(first)
-        while second and _keeps_channels(second):
-            between.append(second)
-            second = followers.get(second)
-        if second and is_free(second) and first.outputs[0] in seen:
-            _equalize_pair(graph, first, between, second, seen[first.outputs[0]])
+    return {node for node in graph.nodes if is_free(node.layer)}
 
 
 def _followers(graph: Graph) -> dict[Node, Node]:
@@ -62,7 +99,7 @@ def _followers(graph: Graph) -> dict[Node, Node]:
 def _keeps_channels(node: Node) -> bool:
     layer = node.layer
     if isinstance(layer, Quantizer):
-        return len(layer.sources) == 1
+        return len(layer.sources) == 1 and not (layer.precision and layer.precision.scaler)
     known = activation_of(layer) in ("relu", "relu6") or any(computes_as(layer, cls) for cls in _KEEP_CHANNELS)
     return known and not layer.activity_regularizer and getattr(layer, "data_format", "") != "channels_first"
 
@@ -76,28 +113,22 @@ def _equalize_pair(graph: Graph, first: Node, between: list[Node], second: Node,
     peak = np.minimum(peak, 6) if "relu6" in activations else peak
     if not peak.max() > 0 or not np.isfinite(channels.energy).all():
         return
-    producer, consumer = (as_matrices(n.layer.layer, n.layer.folded_weights()[0][0].numpy()) for n in (first, second))
-    produced = np.abs(producer).max(1).ravel()
-    # As (groups, channels of a group, kernel positions, outputs).
-    consumer = consumer.reshape(len(consumer), len(peak) // len(consumer), -1, consumer.shape[-1])
-    consumed, influence = np.abs(consumer).max(2), np.square(consumer).sum((2, 3)).ravel()
+    producer = as_matrices(first.layer.layer, first.layer.folded_weights()[0][0].numpy())
+    produced, consumer = np.abs(producer).max(1).ravel(), Consumer(second.layer, len(peak))
     energy = np.minimum(channels.energy, peak**2 / 4)
     rounders = [node.layer.precision for node in between if isinstance(node.layer, Quantizer)]
 
     def noise(gain: np.ndarray) -> float:
         """The second layer's output noise, taking each rounding error as uniform and independent."""
-        passed_on = (influence / gain**2).sum()
-        total = sum(_step(precision, (peak * gain).max(), rectified) ** 2 for precision in rounders[:1]) * passed_on
+        passed_on = consumer.passed_on(gain)
+        total = sum(step_of(precision, (peak * gain).max(), rectified) ** 2 for precision in rounders[:1]) * passed_on
         if _is_per_tensor(precision := first.layer.weight_precision):
             inputs = np.mean(channels.energy / np.maximum(np.square(producer).mean(1).ravel(), 1e-20))
-            total += _step(precision, (produced * gain).max()) ** 2 * np.minimum(inputs, 1e20) * passed_on
-        tops = (consumed / gain.reshape(*consumed.shape[:2], 1)).max(1)
-        tops = np.full_like(tops, tops.max()) if _is_per_tensor(second.layer.weight_precision) else tops
-        steps = (_step(second.layer.weight_precision, tops) ** 2).sum(-1)
-        return total + consumer.shape[2] * steps @ (energy * gain**2).reshape(len(steps), -1).sum(-1)
+            total += step_of(precision, (produced * gain).max()) ** 2 * np.minimum(inputs, 1e20) * passed_on
+        return total + consumer.weight_noise(gain, energy)
 
     def candidate(for_activations: float, for_weights: float) -> np.ndarray:
-        balance = np.sqrt(_relative(consumed.max(-1).ravel()) / _relative(produced))
+        balance = np.sqrt(_relative(consumer.peaks) / _relative(produced))
         gain = _relative(peak) ** -for_activations * balance**for_weights
         gain = np.clip(gain * peak.max() / (peak * gain).max(), 1 / _LARGEST_GAIN, _LARGEST_GAIN)
         if "relu6" in activations:
@@ -110,10 +141,7 @@ def _equalize_pair(graph: Graph, first: Node, between: list[Node], second: Node,
     if noise(gain) > _WORTHWHILE * noise(np.ones_like(gain)):
         return
     scale_outputs(first.layer, gain)
-    kernel = second.layer.layer.kernel
-    scaled = as_matrices(second.layer.layer, kernel.numpy()).reshape(consumer.shape)
-    scaled = scaled / gain.reshape(*consumer.shape[:2], 1, 1)
-    kernel.assign(as_kernel(second.layer.layer, scaled.reshape(len(scaled), -1, scaled.shape[-1])))
+    consumer.undo(gain)
     graph.gains[first.name] = gain.tolist()
 
 
@@ -125,7 +153,8 @@ def _is_per_tensor(precision: Precision | None) -> bool:
     return precision is not None and precision.granularity == "tensor"
 
 
-def _step(precision: Precision | None, peak: Any, one_sided: bool = False) -> Any:
-    if precision is None or not precision.is_integer:
+def step_of(precision: Precision | None, peak: Values, one_sided: bool = False) -> Values:
+    """The step of an integer grid that reaches `peak`; zero for any other format."""
+    if precision is None or not isinstance(precision.element, Integer):
         return 0.0 * peak
     return peak / 2 ** (precision.format.bits - (not (one_sided and precision.zero_point)))

@@ -7,6 +7,7 @@ import keras
 
 from tfquant import _internals
 from tfquant.data import Batch
+from tfquant.formats import Float, Integer
 from tfquant.graph import Graph, place_quantizers, prepare
 from tfquant.graph.passes.common import tied_layers
 from tfquant.layers import QuantizeWrapper
@@ -14,13 +15,16 @@ from tfquant.progress import progress
 from tfquant.ptq.equalization import equalize
 from tfquant.ptq.moments import Moments, is_matrix_product
 from tfquant.ptq.preview import Preview, take_preview
+from tfquant.ptq.smoothing import smooth
 from tfquant.ptq.weights import calibrate_weights, optimize_weights
-from tfquant.recipe import Recipe
+from tfquant.recipe import Precision, Recipe
 from tfquant.registry import config_for
 
 # How many inputs' rounding errors may offset each other, and how many rows of a batch to judge that by. At 8 bits
 # more of either gain little, and cost time.
 _EFFORT, _FEW_BITS_EFFORT = (576, 1024), (4608, 2048)
+# A dense layer's rows need no gathering, and a transformer has few batches of many tokens.
+_DENSE_ROWS = 8192
 
 Reader = Callable[[Any], Iterator[Batch]]
 """Gives the batches for a graph's symbolic inputs."""
@@ -40,10 +44,10 @@ def plan(model: keras.Model, recipe: Recipe, example: Any = None, read: Reader |
     graph = prepare(model, recipe, example)
     preview, stream = take_preview(graph, read(graph.inputs)) if read else (None, iter(()))
     place_quantizers(graph, recipe, preview.extents if preview else None)
-    quantized = graph.to_model()
     if preview and recipe.equalize:
+        smooth(graph, preview.channels, recipe)
         equalize(graph, preview.channels)
-    return Plan(graph, quantized, preview, stream)
+    return Plan(graph, graph.to_model(), preview, stream)
 
 
 def moments_for(graph: Graph) -> dict[QuantizeWrapper, Moments]:
@@ -51,11 +55,20 @@ def moments_for(graph: Graph) -> dict[QuantizeWrapper, Moments]:
     tied, moments = tied_layers(graph), {}
     for wrapper in dict.fromkeys(node.layer for node in graph.nodes if isinstance(node.layer, QuantizeWrapper)):
         precision = wrapper.weight_precision
-        if not (precision and precision.is_integer and precision.rounding == "nearest_even") or wrapper in tied:
+        if not (precision and precision.rounding == "nearest_even" and _suits_gptq(precision)) or wrapper in tied:
             continue
         if is_matrix_product(wrapper.layer) and config_for(wrapper.layer).linear:
-            moments[wrapper] = Moments(wrapper.layer, *(_FEW_BITS_EFFORT if precision.format.bits < 7 else _EFFORT))
+            block_size, rows = _FEW_BITS_EFFORT if precision.format.bits < 7 else _EFFORT
+            moments[wrapper] = Moments(
+                wrapper.layer, block_size, max(rows, _DENSE_ROWS * (wrapper.layer.kernel.ndim == 2))
+            )
     return moments
+
+
+def _suits_gptq(precision: Precision) -> bool:
+    """Integers with stored scales, or blocks whose largest magnitude sets theirs."""
+    element = precision.element
+    return precision.is_integer or bool(precision.scaler and isinstance(element, Integer | Float) and element.min < 0)
 
 
 def round_weights(model: keras.Layer, moments: dict[QuantizeWrapper, Moments], recipe: Recipe) -> None:

@@ -1,11 +1,15 @@
 """Choosing the scales of weights and biases, and the weights' place on their grid."""
 
-from typing import Any
+import functools
 
 import keras
 import numpy as np
+import tensorflow as tf
 
+from tfquant.formats import Integer
+from tfquant.formats.shapes import expand_blocks, reduce_blocks
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, grid_for_range
+from tfquant.layers.grid import Values
 from tfquant.ptq.compensation import regularized, round_compensating
 from tfquant.ptq.editing import assign_folded_kernel, has_offset, shift_outputs
 from tfquant.ptq.moments import Moments, as_kernel, as_matrices
@@ -30,7 +34,7 @@ def calibrate_weights(wrapper: QuantizeWrapper) -> None:
 @one_blas_thread()
 def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe) -> None:
     """Sets the scales, the rounding and the bias so that the layer's output changes least."""
-    layer, quantizer, precision = wrapper.layer, wrapper.weight_quantizers[0], wrapper.weight_precision
+    layer, quantizer = wrapper.layer, wrapper.weight_quantizers[0]
     coarse_bias = recipe.compensate and has_offset(wrapper) and getattr(wrapper.bias_quantizer, "has_range", False)
     if coarse_bias:
         _round_bias_first(wrapper, moments)
@@ -42,18 +46,22 @@ def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe)
 
     def solve(grids: list[Grid]) -> tuple[np.ndarray, np.ndarray]:
         """Rounds the kernel to several grids at once, side by side along the outputs."""
-        scale, zero_point = (np.concatenate([_per_output(layer, grid[i]) for grid in grids], -1) for i in (2, 3))
-        limits = (grids[0].format.min - zero_point, grids[0].format.max - zero_point)
-        parts = [
-            round_compensating(np.tile(exact[:, block], len(grids)), second, scale, *limits)
-            for block, second in zip(moments.blocks, seconds, strict=True)
-        ]
+        each = [_bounds(layer, kernel, grid, not wrapper.scales_bias) for grid in grids]
+        bounds = [np.concatenate(parts, -1) for parts in zip(*each, strict=True)]
+        format, scaler = grids[0].format, grids[0].scaler
+        round = np.rint if isinstance(format, Integer) and not scaler else lambda x: format.round(x).numpy()
+        parts = []
+        for block, second in zip(moments.blocks, seconds, strict=True):
+            scale, low, high = (x if x.shape[1] == 1 else x[:, block] for x in bounds)
+            parts.append(round_compensating(np.tile(exact[:, block], len(grids)), second, scale, low, high, round))
         return np.concatenate([part[0] for part in parts], 1), np.concatenate([part[1] for part in parts], 1)
 
-    searches = precision is not None and precision.calibration == "mse"
-    if recipe.compensate and searches and len(seconds) == 1 and exact.size * exact.shape[1] <= _THOROUGH_COST:
+    grid = quantizer.grid()
+    searches = quantizer.has_range and quantizer.precision and quantizer.precision.calibration == "mse"
+    is_small = len(seconds) == 1 and exact.size * exact.shape[1] <= _THOROUGH_COST and wrapper.scales_bias
+    if recipe.compensate and searches and is_small:
         # The fewer the bits, the more it pays to clip.
-        grids = _candidates(quantizer, kernel, np.geomspace(1, min(quantizer.grid().format.bits / 12, 0.8), 32))
+        grids = _candidates(quantizer, kernel, np.geomspace(1, min(grid.format.bits / 12, 0.8), 32))
         error = solve(grids)[0] - np.tile(exact, len(grids))
         costs = (error * (seconds[0] @ error)).sum(1).reshape(len(exact), len(grids), -1).transpose(1, 0, 2)
         _set_best(quantizer, grids, costs.reshape(len(grids), quantizer.scale.numpy().size, -1).sum(-1))
@@ -61,14 +69,11 @@ def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe)
         energy = np.concatenate([np.einsum("gii->gi", second) for second in seconds], 1)
         _calibrate(quantizer, kernel, as_kernel(layer, np.broadcast_to(energy[..., None], exact.shape)))
 
-    grid = quantizer.grid()
+    grid = quantizer.grid().fitted(kernel)
     if recipe.compensate:
         rounded, targets = (as_kernel(layer, matrices) for matrices in solve([grid]))
         # The float weights keep their place within each step, so that training goes on from there.
-        reach = 0.49 * np.asarray(grid.scale)
-        targets = np.clip(targets, rounded - reach, rounded + reach)
-        # A weight beyond the ends of the grid would get no gradient.
-        assign_folded_kernel(wrapper, np.clip(targets, *grid.ends()))
+        assign_folded_kernel(wrapper, targets if grid.scaler else rounded + 0.98 * (targets - rounded))
     else:
         rounded = grid.round(kernel).numpy()
     if corrects:
@@ -96,39 +101,41 @@ def _calibrate_bias(wrapper: QuantizeWrapper) -> None:
         _calibrate(wrapper.bias_quantizer, np.asarray(wrapper.folded_weights()[1]))
 
 
-def _calibrate(quantizer: Quantizer, values: np.ndarray, importance: Any = 1.0) -> None:
-    """Shrinks the range for as long as that lowers some channel's weighted squared error."""
+def _calibrate(quantizer: Quantizer, values: np.ndarray, importance: Values = 1.0) -> None:
+    """Shrinks the range for as long as that lowers some block's weighted squared error."""
     if not quantizer.has_range:
         return
+    values, importance = tf.convert_to_tensor(values), tf.cast(importance, tf.float32)
     grids, costs = _candidates(quantizer, values), []
     for grid in grids:
-        error = np.square(grid.round(values).numpy() - values) * importance
-        costs.append(error.sum(_shared_axes(quantizer, values)).ravel())
+        error = tf.math.squared_difference(grid.round(values), values) * importance
+        costs.append(np.ravel(reduce_blocks(error, quantizer.block, tf.reduce_sum)))
         # Later gains are luck in the rounding; clipping has begun to dominate.
         if len(costs) > _PATIENCE and costs[-1].sum() > 1.5 * np.min(costs, 0).sum():
             break
-    _set_best(quantizer, grids, np.array(costs))
+    _set_best(quantizer, grids[: len(costs)], np.array(costs))
 
 
-def _candidates(quantizer: Quantizer, values: np.ndarray, shares: np.ndarray = _SHARES) -> list[Grid]:
-    assert quantizer.precision
-    precision, axes, shape = quantizer.precision, _shared_axes(quantizer, values), quantizer.scale.shape
+def _candidates(quantizer: Quantizer, values: Values, shares: np.ndarray = _SHARES) -> list[Grid]:
+    precision, block = quantizer.precision, quantizer.block
+    assert precision
     if precision.calibration == "percentile":
-        low, high = np.percentile(values, [100 - precision.percentile, precision.percentile], axes)
+        ends = [functools.partial(np.percentile, q=q) for q in (100 - precision.percentile, precision.percentile)]
     else:
-        low, high = values.min(axes), values.max(axes)
+        ends = [tf.reduce_min, tf.reduce_max]
+    low, high = (reduce_blocks(values, block, end) for end in ends)
     shares = _POWERS_OF_TWO if precision.scale == "power_of_two" else shares
-    shares = (shares if precision.calibration in ("mse", "kl") else shares[:1]).reshape(-1, *[1] * len(shape))
-    grid = grid_for_range(precision, np.reshape(low, shape) * shares, np.reshape(high, shape) * shares)
+    shares = (shares if precision.calibration in ("mse", "kl") else shares[:1]).reshape(-1, *[1] * np.ndim(low))
+    grid = grid_for_range(precision, np.asarray(low) * shares, np.asarray(high) * shares)._replace(block=block)
     zero_points = [None] * len(shares) if grid.zero_point is None else grid.zero_point.numpy()
     return [grid._replace(scale=s, zero_point=z) for s, z in zip(grid.scale.numpy(), zero_points, strict=True)]
 
 
 def _set_best(quantizer: Quantizer, grids: list[Grid], costs: np.ndarray) -> None:
-    """`costs` has a row for each grid that was tried, and a column for each channel."""
+    """`costs` has a row for each grid, and a column for each block."""
     best = np.argmin(costs, 0)
 
-    def pick(values: list[Any]) -> Any:
+    def pick(values: list[Values]) -> Values:
         if values[0] is None:
             return None
         return np.reshape(values, (len(values), -1))[best, np.arange(len(best))].reshape(quantizer.scale.shape)
@@ -136,12 +143,14 @@ def _set_best(quantizer: Quantizer, grids: list[Grid], costs: np.ndarray) -> Non
     quantizer.set_grid(pick([grid.scale for grid in grids]), pick([grid.zero_point for grid in grids]))
 
 
-def _shared_axes(quantizer: Quantizer, values: np.ndarray) -> tuple[int, ...]:
-    kept = [axis % values.ndim for axis in quantizer.axes]
-    return tuple(axis for axis in range(values.ndim) if axis not in kept)
-
-
-def _per_output(layer: keras.Layer, value: Any) -> np.ndarray:
-    """A scale or zero point as (groups, 1, outputs)."""
-    full = np.broadcast_to(np.float32(0 if value is None else value), layer.kernel.shape)
-    return as_matrices(layer, full)[:, :1]
+def _bounds(layer: keras.Layer, kernel: np.ndarray, grid: Grid, each_weight: bool) -> list[np.ndarray]:
+    """Each weight's scale, and its least and greatest step, as `as_matrices` has them, or each output's."""
+    full = grid.expanded(kernel)
+    zero_point = 0 if full.zero_point is None else np.asarray(full.zero_point)
+    bounds = [full.scale, grid.format.min - zero_point, grid.format.max - zero_point]
+    if grid.scaler:
+        # A block's largest weight sets its scale, so that one stays as it is, and no other may pass it.
+        peak = np.asarray(expand_blocks(reduce_blocks(np.abs(kernel), grid.block, tf.reduce_max), grid.block, kernel))
+        bounds[1:] = (np.where(np.abs(kernel) == peak, kernel, end) / np.asarray(full.scale) for end in (-peak, peak))
+    matrices = [as_matrices(layer, np.broadcast_to(np.asarray(x, np.float32), kernel.shape)) for x in bounds]
+    return matrices if each_weight else [x[:, :1].copy() for x in matrices]

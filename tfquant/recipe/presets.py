@@ -14,6 +14,16 @@ _FOUR_BIT_WEIGHTS = [
     {"position": ["first", "last"], "weight": "int8_narrow", "optional": True},
 ]
 
+_DYNAMIC = {"format": "int8_narrow", "scale": "dynamic"}
+# Seven bits keep x86 without VNNI from saturating. A convolution sums over positions, so they share a scale.
+_DYNAMIC_PRODUCTS = [
+    {"layer": "dense", "weight": "int7_narrow", "input": _DYNAMIC, "optional": True},
+    {"layer": "convolution", "weight": "int7_narrow", "input": {**_DYNAMIC, "granularity": "sample"}, "optional": True},
+    {"layer": "embedding", "weight": {"format": "int8_narrow", "granularity": "row"}, "optional": True},
+    {"layer": "recurrent", "weight": "int8_narrow", "optional": True},
+]
+_GROUPS, _HEAD = {"format": "uint4", "granularity": "group"}, {"format": "int8_narrow", "granularity": "channel"}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "int8": {"rules": [_INT8]},
     "int8-symmetric": {"rules": [{**_INT8, "activation": "int8"}]},
@@ -27,6 +37,14 @@ PRESETS: dict[str, dict[str, Any]] = {
             {"activation": {"format": "uint4", **_LEARNED}},
             {"position": ["first", "last"], "input": {"format": "uint8", **_LEARNED}, "optional": True},
             {"position": "last", "activation": "uint8", "optional": True},
+        ]
+    },
+    "int8-dynamic": {"rules": _DYNAMIC_PRODUCTS},
+    "int4-groups": {
+        "rules": [
+            *_DYNAMIC_PRODUCTS,
+            {"layer": "dense", "weight": _GROUPS, "input": "float32", "optional": True},
+            {"layer": "dense", "position": "last", "weight": _HEAD, "optional": True},
         ]
     },
     "fp8": {

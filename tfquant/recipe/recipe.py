@@ -16,7 +16,7 @@ from tfquant.recipe.presets import PRESETS
 from tfquant.recipe.quantemu import is_quantemu, read_variables, rules_for
 from tfquant.recipe.rule import ROLES, Rule, Site, check_flags
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,10 @@ class Recipe:
         rules: The rules, in order.
         batch_norm: "folded" fixes the statistics, "live" keeps updating them, "separate" leaves the layer
             alone, and "auto" is "live" for a batch norm that was never trained, else "folded".
-        equalize: Rescale channels between neighbouring layers, so that they share a range well.
-        compensate: Round each weight so that it makes up for the errors of those before it.
+        equalize: Cross-layer equalization and SmoothQuant: rescales channels so that they share a range well.
+        compensate: GPTQ: rounds the weights one input at a time, and adjusts the rest to cancel each error.
         correct_bias: Cancel the shift that rounding the weights causes in a layer's mean output.
+        repair: Whether `quantize` may widen, rescale or leave in float the few tensors that ruin its result.
         keep_zeros: Hold the weights that are zero at zero during training, for pruned models.
         target: The runtime or chip whose operators and limits apply. None is onnxruntime and LiteRT.
         states: For each input that is a state, the output that is its next value, by name or position.
@@ -43,6 +44,7 @@ class Recipe:
     equalize: bool = True
     compensate: bool = True
     correct_bias: bool = True
+    repair: bool = True
     keep_zeros: bool = False
     target: str | None = None
     states: Mapping[str, str | int] = dataclasses.field(default_factory=dict, hash=False)
@@ -53,7 +55,7 @@ class Recipe:
             raise TfquantError(f"rules must be a list of rules, not {str(rules)[:80]!r}.")
         object.__setattr__(self, "rules", tuple(r if isinstance(r, Rule) else Rule.from_dict(r) for r in rules))
         check_choice("batch_norm", self.batch_norm, ("auto", "folded", "live", "separate"))
-        check_flags(self, "equalize", "compensate", "correct_bias", "keep_zeros")
+        check_flags(self, "equalize", "compensate", "correct_bias", "repair", "keep_zeros")
         if self.target is not None:
             check_choice("target", self.target, (name for name, preset in PRESETS.items() if "target" in preset))
         pairs = self.states.items() if isinstance(self.states, Mapping) else [(None, None)]

@@ -1,0 +1,101 @@
+"""SmoothQuant (Xiao et al., 2023): where float values enter integer products, wide channels move into the weights."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+
+import keras
+import numpy as np
+
+from tfquant.formats import Integer
+from tfquant.graph import Annotations, Graph, Node, Tensor, annotate
+from tfquant.graph.annotation import rounds
+from tfquant.graph.target import TARGETS
+from tfquant.layers import Smoothing
+from tfquant.ptq.equalization import Consumer, rescalable, step_of
+from tfquant.ptq.preview import Channels
+from tfquant.recipe import Precision, Recipe
+from tfquant.registry import computes_as
+
+# The paper's α: how much of a channel's range moves into the weights.
+_STRENGTHS = (0.3, 0.4, 0.5, 0.6, 0.75, 1.0)
+# The gain in dB that pays for a multiplication. At the model's input it is a repair, since all else may be integer.
+_WORTHWHILE, _WORTH_A_REPAIR = 1.0, 9.0
+
+
+def smooth(graph: Graph, seen: Mapping[Tensor, Channels], recipe: Recipe) -> None:
+    """Smooths each tensor that only products read, and that no integer kernel wrote, where that lowers the noise."""
+    grids, readers, free = annotate(graph), graph.consumers(), rescalable(graph)
+    producers = {y: node for node in graph.nodes for y in node.outputs}
+    calls = Counter(node.layer for node in graph.nodes)
+    may_repair = recipe.repair and TARGETS[recipe.target].has_float
+
+    def visit(node: Node) -> None:
+        if not rounds(node) or len(node.layer.sources) != 1 or not isinstance(node.layer.precision.element, Integer):
+            return
+        x, products = node.inputs[0], readers[node.outputs[0]]
+        producer = origin = producers.get(x)
+        while origin and origin.config.output == "same" and len(origin.operands) == 1:
+            origin = producers.get(origin.operands[0])
+        is_static_input = origin is None and not node.layer.precision.scaler
+        if x not in seen or not free.issuperset(products) or (origin and _writes_integers(origin, node, grids)):
+            return
+        if node.layer.fixed_range or node.layer.activation or (is_static_input and not may_repair):
+            return
+        consumers = [Consumer(product.layer, len(seen[x].low)) for product in products if product]
+        gain, decibels = _best_gain(seen[x], consumers, node.layer.precision)
+        if decibels < (_WORTH_A_REPAIR if is_static_input else _WORTHWHILE):
+            return
+        if is_static_input:
+            text = f"repaired: its channels are rescaled in float before rounding, which gains {decibels:.0f} dB"
+            graph.note(node.sources[-1], text)
+        for consumer in consumers:
+            consumer.undo(gain)
+        if producer and readers[x] == [node] and calls[producer.layer] == 1 and _takes_gain(producer):
+            for variable in producer.layer.weights:
+                variable.assign(variable * gain)
+            graph.gains[producer.name] = gain.tolist()
+        else:
+            layer = Smoothing(dtype=x.dtype)
+            node.args = (graph.add(layer, x, of=next(filter(None, products)), part="smoothing"),)
+            layer.gain.assign(gain)
+            graph.gains[layer.name] = gain.tolist()
+
+    graph.rewrite(visit)
+
+
+def _writes_integers(node: Node, rounder: Node, grids: Annotations) -> bool:
+    """Whether the rounding is a part of this call's integer kernel, so that nothing can come between them."""
+    inputs = map(grids.quantizer, node.operands)
+    reads_integers = all(each and each.precision and each.precision.is_integer for each in inputs)
+    return rounder.layer.precision.is_integer and node.config.output != "float" and reads_integers
+
+
+def _takes_gain(node: Node) -> bool:
+    layer = node.layer
+    if not any(computes_as(layer, cls) for cls in (keras.layers.LayerNormalization, keras.layers.RMSNormalization)):
+        return False
+    on_last_axis = np.ravel(layer.axis).tolist() in ([-1], [node.inputs[0].ndim - 1])
+    is_plain = not layer.activity_regularizer and not any(variable.constraint for variable in layer.weights)
+    return on_last_axis and is_plain and getattr(layer, "gamma", True) is not None
+
+
+def _best_gain(channels: Channels, consumers: list[Consumer], precision: Precision) -> tuple[np.ndarray, float]:
+    """The gain for each channel that leaves the least noise in the products' outputs, and what it saves in dB."""
+    peaks = _without_zeros(np.maximum(channels.high, -channels.low))
+    weights = _without_zeros(np.max([consumer.peaks for consumer in consumers], 0))
+
+    def noise(gain: np.ndarray) -> float:
+        step = step_of(precision, (peaks * gain).max(), bool(channels.low.min() >= 0))
+        return sum(step**2 * each.passed_on(gain) + each.weight_noise(gain, channels.energy) for each in consumers)
+
+    candidates = (weights ** (1 - strength) / peaks**strength for strength in _STRENGTHS)
+    gain = min((each / np.median(each) for each in candidates), key=noise).astype(np.float32)
+    before, after = noise(np.ones_like(gain)), noise(gain)
+    return gain, 10 * math.log10(before / after) if 0 < after < before < math.inf else 0.0
+
+
+def _without_zeros(peaks: np.ndarray) -> np.ndarray:
+    """A channel that was quiet in the first samples may not stay so, and must not be amplified without bound."""
+    live = peaks[peaks > 0].astype(float)
+    return np.maximum(peaks, np.quantile(live, 0.1, method="lower") if live.size else 1.0).astype(float)
