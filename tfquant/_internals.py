@@ -169,6 +169,13 @@ def scratch_graph() -> tf.Graph:
     return tf.__internal__.FuncGraph("scratch")
 
 
+def is_compiling() -> bool:
+    """Whether XLA will compile what is being traced, so that it cannot call Python."""
+    from tensorflow.python.ops import control_flow_util
+
+    return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+
+
 def may_need_gradient() -> bool:
     """False when running eagerly with no tape open."""
     from tensorflow.python.eager import record

@@ -1,10 +1,12 @@
 """How far one model's outputs are from another's, summed over batches."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 
 @dataclass
@@ -19,7 +21,7 @@ class Gap:
     choices: int = 0
     same_choices: int = 0
 
-    def add(self, reference: Any, actual: Any) -> None:
+    def add(self, reference: ArrayLike, actual: ArrayLike) -> None:
         reference, actual = (np.atleast_1d(np.asarray(x, np.float64)) for x in (reference, actual))
         same = (reference == actual) | (np.isnan(reference) & np.isnan(actual))
         with np.errstate(invalid="ignore"):
@@ -63,3 +65,22 @@ class Gap:
         return (
             f"SQNR {self.sqnr:.1f} dB, largest error {self.max_error:.3g}, identical {self.identical:.1%}{same_class}"
         )
+
+
+def add_outputs(gaps: Iterable[Gap], references: Iterable[ArrayLike], outputs: Iterable[ArrayLike]) -> None:
+    for gap, reference, output in zip(gaps, references, outputs, strict=True):
+        if np.asarray(output).dtype != object:  # Strings have no error.
+            gap.add(reference, output)
+
+
+def worst_sqnr(gaps: Iterable[Gap]) -> float:
+    return min(gap.sqnr for gap in gaps)
+
+
+def noise_of(sqnr: float) -> float:
+    """Noise over signal. It is capped, so that an output of NaN still ranks and sums."""
+    return 10 ** (-max(sqnr, -60) / 10)
+
+
+def sqnr_of(noise: float) -> float:
+    return Gap(signal=1, noise=noise).sqnr

@@ -89,7 +89,7 @@ def test_placed_by_hand_it_changes_nothing_until_it_has_a_range(tmp_path):
 def test_a_newer_format_version_is_refused(tmp_path, monkeypatch):
     model = keras.Sequential([keras.Input((6,)), Quantizer()])
     with monkeypatch.context() as patch:
-        patch.setattr("tfquant.layers.base.FORMAT_VERSION", 2)
+        patch.setattr("tfquant.layers.base.FORMAT_VERSION", 99)
         model.save(tmp_path / "future.keras")
         model.save(tmp_path / "future.h5")
     for name in ("future.keras", "future.h5"):

@@ -10,14 +10,15 @@ from tfquant.analysis.inspection import activation_format, average_bits, weight_
 from tfquant.analysis.measuring import Activation, Measurements, is_full, weighted_nodes
 from tfquant.analysis.results import Comparison, Distribution, Error, Finding, LayerComparison
 from tfquant.analysis.scoring import Scorer, with_labels
-from tfquant.analysis.twins import Probe, Twins, add_outputs, sqnr_of, worst_sqnr
 from tfquant.analysis.units import Unit, bytes_of, units_of
 from tfquant.data import batches
 from tfquant.errors import TfquantError
 from tfquant.graph import Graph, Note, Record, example_for, quantizers_in, trace, trace_quantized
 from tfquant.loading import as_model
-from tfquant.metrics import Gap
+from tfquant.metrics import Gap, add_outputs, sqnr_of, worst_sqnr
 from tfquant.progress import progress
+from tfquant.ptq.sensitivity import Probe
+from tfquant.ptq.twins import Twins
 from tfquant.quiet import quiet
 
 _BINS = 64
@@ -112,12 +113,8 @@ def _interface(graph: Graph) -> list[Any]:
 def _sensitivities(twins: Twins, units: list[Unit], sample: list[list[np.ndarray]]) -> Noises:
     causes = {(unit, "weight"): weighted_nodes(unit) for unit in units}
     causes |= {(unit, "activation"): unit.rounders for unit in units}
-    order = sorted(filter(causes.get, causes), key=lambda cause: twins.graph.nodes.index(causes[cause][0]))
-    probe = Probe(twins, sample)
-    return {
-        cause: probe.noise(dict.fromkeys(causes[cause], twins.alone))
-        for cause in progress(order, "Measuring sensitivity", len(order))
-    }
+    causes = {cause: nodes for cause, nodes in causes.items() if nodes}
+    return dict(zip(causes, Probe(twins, sample).noises(list(causes.values())).tolist(), strict=True))
 
 
 def _layer(unit: Unit, measured: Measurements, noises: Noises) -> LayerComparison:

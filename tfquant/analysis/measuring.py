@@ -9,7 +9,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfquant.analysis.twins import Twins, aliases
 from tfquant.analysis.units import Unit
 from tfquant.errors import TfquantError
 from tfquant.graph import Node, is_float, quantizers_in
@@ -17,6 +16,7 @@ from tfquant.layers.usage import Usage, add_energies
 from tfquant.metrics import Gap
 from tfquant.ptq.histogram import Histogram
 from tfquant.ptq.preview import Channels
+from tfquant.ptq.twins import Twins, aliases
 
 
 @dataclass

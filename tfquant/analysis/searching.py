@@ -9,7 +9,6 @@ import keras
 import numpy as np
 
 from tfquant.analysis.assignment import choose, total
-from tfquant.analysis.twins import add_outputs, noise_of, worst_sqnr
 from tfquant.analysis.units import Unit, bits_of, units_of
 from tfquant.analysis.widths import measure_widths, weight_format
 from tfquant.data import Batch, batches
@@ -18,7 +17,7 @@ from tfquant.formats.base import is_whole
 from tfquant.graph import annotate, example_for, trace
 from tfquant.layers import ChannelScale
 from tfquant.loading import as_model
-from tfquant.metrics import Gap
+from tfquant.metrics import Gap, add_outputs, noise_of, worst_sqnr
 from tfquant.ptq import quantize
 from tfquant.ptq.stages import plan
 from tfquant.quiet import quiet

@@ -1,14 +1,13 @@
 """What each bit width of a layer's weights costs at the model's output."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from tfquant.analysis.measuring import is_full
-from tfquant.analysis.twins import Probe, Twins
 from tfquant.analysis.units import Unit, units_of
 from tfquant.data import Batch
 from tfquant.formats import Integer
@@ -17,7 +16,9 @@ from tfquant.graph.graph import Runner
 from tfquant.layers import QuantizeWrapper
 from tfquant.progress import progress
 from tfquant.ptq.moments import Moments
+from tfquant.ptq.sensitivity import Changes, Probe
 from tfquant.ptq.stages import moments_for, plan, round_weights
+from tfquant.ptq.twins import Twins
 from tfquant.recipe import Recipe
 
 # From here on each further bit quarters the noise, so wider formats need no measuring.
@@ -44,8 +45,9 @@ def measure_widths(
     measured = [width for width in bits if width <= _WIDEST_MEASURED] or [bits[0]]
     noise = {}
     units = [unit for unit in units_of(annotate(graph)) if unit.name in names]
+    noise_of = probe.noise if probe.can_rerun([unit.wrapped for unit in units]) else probe.estimate
     for unit in progress(units, "Trying bit widths", len(units)):
-        row = [_noise_at(width, unit, probe, twins, moments, recipe) for width in measured]
+        row = [_noise_at(width, unit, noise_of, twins, moments, recipe) for width in measured]
         noise[unit.name] = row + [row[-1] / 4 ** (width - measured[-1]) for width in bits[len(measured) :]]
         for node in unit.wrapped:
             moments.pop(node.layer, None)
@@ -73,7 +75,12 @@ def _gather(twins: Twins, stream: Iterator[Batch], moments: dict[QuantizeWrapper
 
 
 def _noise_at(
-    bits: int, unit: Unit, probe: Probe, twins: Twins, moments: dict[QuantizeWrapper, Moments], recipe: Recipe
+    bits: int,
+    unit: Unit,
+    noise_of: Callable[[Changes], float],
+    twins: Twins,
+    moments: dict[QuantizeWrapper, Moments],
+    recipe: Recipe,
 ) -> float:
     wrappers = [wrapper for wrapper in dict.fromkeys(node.layer for node in unit.wrapped) if wrapper.weight_precision]
     saved = [(variable, variable.numpy()) for wrapper in wrappers for variable in wrapper.weights]
@@ -88,7 +95,7 @@ def _noise_at(
         return twins.alone(dataclasses.replace(node, layer=trials[node.layer]), args, kwargs)
 
     changes: dict[Node, Runner] = {node: run for node in unit.wrapped if node.layer in trials}
-    noise = probe.noise(changes)
+    noise = noise_of(changes)
     # Rounding has moved the float weights, and the next width must start from the same ones.
     for variable, value in saved:
         variable.assign(value)

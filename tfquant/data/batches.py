@@ -115,7 +115,8 @@ def _cast(x: np.ndarray, dtype: str, name: str) -> np.ndarray:
         raise TfquantError(f"The input {name!r} takes numbers, but the data is of type {x.dtype}. Convert it.")
     with np.errstate(over="ignore", invalid="ignore"):
         cast = x.astype(dtype, copy=False)
-    if not (np.isfinite(x).all() and np.isfinite(cast).all()):
+    is_mask = cast.dtype.kind == "f" and cast.size and cast.max() == 0  # An additive one may hold -inf.
+    if not (is_mask or (np.isfinite(x).all() and np.isfinite(cast).all())):
         raise TfquantError(f"The data for the input {name!r} holds NaN or infinity. Remove or replace those samples.")
     return cast
 

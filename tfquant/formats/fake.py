@@ -64,10 +64,12 @@ def straight_through(
     zero_point: tf.Tensor | None = None,
     seed: tf.Tensor | None = None,
     learn_scale: bool = False,
+    passes: str = "inside",
     fused: bool = False,
 ) -> tf.Tensor:
     """`round_to_grid` with the clipped straight-through gradient, and with LSQ's gradient for a learned scale.
 
+    The gradient `passes` "inside" the range, "everywhere", or as a "relu"'s does, if the range starts at zero.
     `fused` makes each direction one pass over `x`, at the price of a compilation for each shape.
     """
     forward, backward = (_fuse(round_to_grid), _fuse(_gradients)) if fused else (round_to_grid, _gradients)
@@ -82,9 +84,9 @@ def straight_through(
         y = forward(tf.stop_gradient(x), format, rounding, frozen_step, zero_point, seed)
 
         def gradient(upstream: Any) -> Any:
-            if step is None:
+            if step is None or (passes == "everywhere" and not learned):
                 return upstream
-            return backward(tf.convert_to_tensor(upstream), x, y if learned else None, format, step, zero_point)
+            return backward(tf.convert_to_tensor(upstream), x, y if learned else None, format, step, zero_point, passes)
 
         return y, gradient
 
@@ -130,11 +132,11 @@ def _gradients(
     format: Format,
     scale: tf.Tensor,
     zero_point: tf.Tensor | None,
+    passes: str,
 ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
     offset = 0.0 if zero_point is None else zero_point
     low, high = (format.min - offset) * scale * _EDGE, (format.max - offset) * scale * _EDGE
-    # Strictly above `low`, so that a range starting at zero has ReLU's gradient.
-    for_x = tf.where((x > low) & (x < high), upstream, 0.0)
+    for_x = tf.where((x > low if passes == "relu" else x >= low) & (x < high), upstream, 0.0)
     if y is None:
         return for_x
     sizes = [1] * (x.shape.rank - scale.shape.rank) + scale.shape.as_list()

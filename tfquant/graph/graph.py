@@ -97,6 +97,8 @@ class Graph:
     """Each name in use, and the layer that has it."""
     gains: dict[str, list[float]] = field(default_factory=dict)
     """By layer, what equalization multiplied its output channels by."""
+    sqnrs: dict[str, float] = field(default_factory=dict)
+    """By output, the SQNR against the float model, as checked after calibration."""
     reasons: dict[str, str] = field(default_factory=dict)
     """By layer, why it stays float."""
     origins: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -120,8 +122,16 @@ class Graph:
         self.note(layer, text)
 
     def warn_of_notes(self, heading: str) -> None:
-        if self.notes:
-            warn("\n".join([f"{heading}:", *(f"  {note}" for note in self.notes)]))
+        layers = defaultdict(list)
+        for note in self.notes:
+            layers[note.text].append(note.layer)
+        lines = [
+            f"  {name}: {text}"
+            for text, names in layers.items()
+            for name in (names if len(names) < 4 else [", ".join(names)])
+        ]
+        if lines:
+            warn("\n".join([f"{heading}:", *lines]))
 
     def claim(self, layer: object, *wishes: str) -> str:
         """The first wish that is free or already this layer's, or else the last with a number."""

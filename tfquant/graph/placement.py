@@ -8,13 +8,15 @@ from tfquant.graph.annotation import Annotations
 from tfquant.graph.graph import Graph, Node, Tensor, is_float, substitute
 from tfquant.graph.ranges import Extent, Range, Use, add_use, make_quantizers, starved_by_sharing
 from tfquant.graph.recurrent import inner_sites, quantize_cells
-from tfquant.graph.roles import Roles, right_operand_roles, roles_for
+from tfquant.graph.roles import Roles, is_singled_out, right_operand_roles, roles_for
 from tfquant.graph.sites import downstream, input_site, is_untrained, sites_of, untrained_nodes
+from tfquant.graph.stretches import float_stretches
 from tfquant.graph.target import TARGETS
 from tfquant.graph.ties import tie_states
 from tfquant.layers import Quantizer, QuantizeWrapper
+from tfquant.layers.fragment import Fragment
 from tfquant.recipe import Precision, Recipe, check_all_rules_match, resolve
-from tfquant.registry import config_for, registered_class, weights_of
+from tfquant.registry import config_for, weights_of
 
 
 def place_quantizers(graph: Graph, recipe: Recipe, extents: Mapping[Tensor, Extent] | None = None) -> None:
@@ -39,24 +41,34 @@ class _Placer:
         self.unsettled = downstream(graph.nodes, self.untrained)
         self.final = {tensor for tensor, readers in graph.consumers().items() if readers == [None]}
         self.fused = {after: node for node, after in graph.followers().items() if self.target.fuses(node, after)}
+        self.roles = {node: roles_for(recipe, node, site) for node, site in self.sites.items()}
+        unrounded = {node for node, roles in self.roles.items() if roles.get("activation", True) is None}
+        self.floats = float_stretches(graph, self.target, set(filter(self._is_free, graph.nodes)), unrounded, extents)
         self.hosts = set(self.fused.values())
 
         self.grids = Annotations(graph)
         self.entries: dict[tuple[Tensor, Precision | None], Node] = {}
-        self.kept_float: set[Tensor] = set()
         self.origins = {x: ([x.name], resolve(recipe, input_site(x)).get("activation")) for x in graph.flat_inputs}
+        named = {x for x in graph.flat_inputs if is_singled_out(recipe, input_site(x))}
+        self.kept_float = {x for x in named if resolve(recipe, input_site(x)).get("activation", True) is None}
+        self.insisted = named - self.kept_float
         self.wrappers: dict[keras.Layer, QuantizeWrapper] = {}
         self.loops: dict[keras.Layer, keras.Layer] = {}
 
     def place(self, node: Node) -> list[Tensor]:
         config, producer = node.config, self.fused.get(node)
         site = self.sites[node] | self.sites[producer] if producer else self.sites[node]
-        roles = roles_for(self.recipe, node, self.sites[node])
-        roles = quantize_cells(self.graph, self.recipe, node, site, roles, self.loops)
+        roles = quantize_cells(self.graph, self.recipe, node, site, self.roles[node], self.loops)
         output_roles = roles_for(self.recipe, producer, site) if producer else roles
         if config.output == "float":
             self._note_float(node, roles)
-            roles = output_roles = {role: roles[role] for role in ("weight", "weight_gradient") if role in roles}
+            kept = [role for role in roles if role.startswith("weight") or roles[role] is None]
+            roles = output_roles = {role: roles[role] for role in kept}
+        elif reason := self.floats.get(producer or node):
+            self.graph.reasons.setdefault(node.name, f"stays float, since {reason}")
+            roles = output_roles = {
+                role: precision for role, precision in roles.items() if role != "activation" or not precision
+            }
 
         values = node.operands
         if not producer:
@@ -91,6 +103,7 @@ class _Placer:
         resumes = works and not current and "input" not in roles and x not in self.kept_float
         names, preferred = self.origins[x]
         precision = wanted or (resumes and roles.get("activation") and (preferred or roles["activation"]))
+        precision = precision or (x in self.insisted and resumes and preferred)
         if not precision:
             return x
         key = (x, None if precision.is_integer else precision)
@@ -143,10 +156,11 @@ class _Placer:
         """Puts one output of a layer on its grid."""
         producer, precision = self.fused.get(node), roles.get("activation")
         kind = "own" if producer else node.config.output
+        if precision is None and "activation" in roles:
+            self.kept_float.add(y)
         if kind == "same" and len(values) == 1:
             return self._inherit(node, y)
         if precision is None:
-            self.kept_float.update([y] if "activation" in roles else [])
             return y
         sources = list(filter(None, map(self._range, values)))
         if kind == "same" and len(sources) < max(len(values), 1):
@@ -198,6 +212,12 @@ class _Placer:
             self.unsettled.add(use.node.outputs[0])
         return use
 
+    def _is_free(self, node: Node) -> bool:
+        """Whether the recipe gives the call integers only as it does to all. Emulated formats round everywhere."""
+        precision, site = self.roles[node].get("activation"), self.sites[node]
+        sites = [site, *inner_sites(node, site).values()]
+        return bool(precision and precision.is_integer) and not any(is_singled_out(self.recipe, x) for x in sites)
+
     def _is_live(self, node: Node) -> bool:
         if node.norm is None or not node.norm.layer.trainable or node.norm.kwargs.get("training") is False:
             return False
@@ -206,7 +226,12 @@ class _Placer:
         )
 
     def _note_float(self, node: Node, roles: Roles) -> None:
-        explained = node.layer.name in self.graph.reasons
-        matters = any(roles.values()) or registered_class(node.layer) is None
-        if matters and not explained and any(map(is_float, node.outputs)):
-            self.graph.note_float(node.name, f"stays float, since {node.config.reason}")
+        """Bare arithmetic between layers is expected to stay float, and needs no warning."""
+        if node.layer.name in self.graph.reasons or not any(map(is_float, node.outputs)):
+            return
+        reason = f"stays float, since {node.config.reason}"
+        has_matrix = any(variable.ndim > 1 for variable in node.layer.weights)
+        if isinstance(node.layer, Fragment):
+            self.graph.reasons[node.name] = reason
+        elif any(roles.values()) or (has_matrix and not weights_of(node.layer)):
+            self.graph.note_float(node.name, reason)

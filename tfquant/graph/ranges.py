@@ -1,8 +1,11 @@
 """Activation ranges while they are being planned, and how they become `Quantizer` layers."""
 
+import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import keras
+import numpy as np
 
 from tfquant.graph.graph import Graph, Node, Tensor, like
 from tfquant.layers import Quantizer
@@ -12,7 +15,25 @@ from tfquant.registry import activation_of
 # Sharing a range may cost the narrowest tensor two bits.
 _STARVING_RATIO = 4
 
-Extent = tuple[float, float]
+
+class Extent(NamedTuple):
+    """Roughly, a tensor's values on the first samples."""
+
+    low: float
+    high: float
+    mean: float
+    narrowest: float
+    """The least width of a channel that is not constant."""
+
+    @property
+    def width(self) -> float:
+        """Of the range that holds the values and zero."""
+        return max(self.high, 0) - min(self.low, 0)
+
+    @property
+    def waste(self) -> float:
+        """How many times wider than its narrowest channel that range is."""
+        return self.width / self.narrowest if self.narrowest else math.inf
 
 
 @dataclass(eq=False)
@@ -31,7 +52,7 @@ class Range:
     """What will be one `Quantizer`."""
 
     precision: Precision
-    fixed: Extent | None = None
+    fixed: tuple[float, float] | None = None
     trainable: bool = True
     unsettled: bool = False
     requested: bool = False
@@ -62,10 +83,9 @@ def add_use(graph: Graph, x: Tensor, range: Range, names: list[str], extent: Ext
 
 def starved_by_sharing(ranges: list[Range]) -> list[str]:
     """The names of the tensors that would use too little of one common range."""
-    uses = [(use.names[-1], use.extent) for range in ranges for use in range.uses if use.extent]
-    widths = {name: max(high, 0) - min(low, 0) for name, (low, high) in uses}
-    common = max((high for _, (_, high) in uses), default=0) - min(0, *(low for _, (low, _) in uses), 0)
-    return [name for name, width in widths.items() if 0 < width * _STARVING_RATIO < common]
+    extents = {use.names[-1]: use.extent for range in ranges for use in range.uses if use.extent}
+    common = np.ptp([0, *(end for extent in extents.values() for end in (extent.low, extent.high))])
+    return [name for name, extent in extents.items() if 0 < extent.width * _STARVING_RATIO < common]
 
 
 def make_quantizers(graph: Graph, *, calibrated: bool) -> None:
@@ -99,7 +119,5 @@ def make_quantizers(graph: Graph, *, calibrated: bool) -> None:
 
 def _absorbed_activation(range: Range) -> str | None:
     kinds = {activation_of(use.relu.layer) if use.relu else None for use in range.uses}
-    # A power of two cannot end the range at exactly 6.
-    if len(kinds) > 1 or not range.precision.zero_point or (kinds == {"relu6"} and range.precision.scale != "float"):
-        return None
-    return kinds.pop()
+    kind = kinds.pop()
+    return kind if not kinds and range.precision.absorbs(kind) else None

@@ -22,10 +22,11 @@ class Record(NamedTuple):
     gains: Mapping[str, list[float]] = MappingProxyType({})
     origins: Mapping[str, tuple[str, str]] = MappingProxyType({})
     reasons: Mapping[str, str] = MappingProxyType({})
+    sqnrs: Mapping[str, float] = MappingProxyType({})
 
     @classmethod
     def of(cls, graph: Graph, recipe: Recipe) -> "Record":
-        return cls(recipe, tuple(graph.notes), graph.gains, graph.origins, graph.reasons)
+        return cls(recipe, tuple(graph.notes), graph.gains, graph.origins, graph.reasons, graph.sqnrs)
 
     @property
     def target(self) -> GraphTarget:

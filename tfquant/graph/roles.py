@@ -35,6 +35,13 @@ def is_named(recipe: Recipe, site: Site, family: str, role: str) -> bool:
     return any(family in (rule.layer or ()) for rule in rules)  # type: ignore[operator]
 
 
+def is_singled_out(recipe: Recipe, site: Site) -> bool:
+    """Whether a rule picks this layer by its name or kind to say how its input or output is rounded."""
+    return any(
+        (rule.name or rule.layer) and (rule.activation or rule.input) and rule.selects(site) for rule in recipe.rules
+    )
+
+
 def _channel_axis(layer: keras.Layer) -> int:
     if isinstance(layer, keras.layers.BatchNormalization):
         return layer.axis

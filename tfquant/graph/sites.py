@@ -48,7 +48,9 @@ def untrained_nodes(graph: Graph) -> set[Node]:
     verdicts = {node: is_untrained(layer) for node, layer in layers.items() if layer.trainable_weights}
     # A layer without such vectors, an embedding say, is taken to be like all the others.
     default = set(verdicts.values()) - {None} == {True}
-    return {node for node, verdict in verdicts.items() if (default if verdict is None else verdict)}
+    untrained = {node for node, verdict in verdicts.items() if (default if verdict is None else verdict)}
+    # Weights that are all zero show no range at all.
+    return untrained | {node for node in verdicts if any(not w.variable.numpy().any() for w in weights_of(node.layer))}
 
 
 def is_untrained(layer: keras.Layer) -> bool | None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import keras
 import tensorflow as tf
 
 from tfquant.graph.graph import Graph, Node
@@ -10,6 +11,9 @@ from tfquant.layers import Grid, Quantizer
 from tfquant.recipe import Recipe
 from tfquant.recipe.presets import PRESETS
 from tfquant.registry import activation_of
+
+_FLOAT_LAYERS = tuple(getattr(keras.layers, f"{kind}Normalization") for kind in ("Layer", "Group", "RMS", "Unit"))
+_FLOAT_FUNCTIONS = ("selu", "softplus", "softsign", "mish")
 
 
 class Observer:
@@ -37,6 +41,13 @@ class GraphTarget:
 
     def rewrite(self, graph: Graph, recipe: Recipe) -> None:
         """Its own passes over the float graph, after the common ones."""
+
+    def has_kernel(self, node: Node) -> bool:
+        """Whether it can compute the call on integers. If not, nothing is rounded for that call's sake."""
+        if node.config.family == "recurrent":
+            return self.cell_format is not None
+        function = activation_of(node.layer) or getattr(node.layer, "kind", "").lower()
+        return not (self.has_float and (isinstance(node.layer, _FLOAT_LAYERS) or function in _FLOAT_FUNCTIONS))
 
     def fuses(self, node: Node, follower: Node) -> bool:
         """Whether the runtime applies the follower before it rounds the node's output."""

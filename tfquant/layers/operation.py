@@ -54,6 +54,12 @@ class Operation(StoredLayer):
         _, _, args, kwargs = json.loads(self.spec)
         return decode(args, tensors), decode(kwargs, tensors)
 
+    @property
+    def constants(self) -> list[np.ndarray]:
+        """The numbers and arrays that it is called with."""
+        arguments = keras.tree.flatten(self.arguments([None] * self.spec.count('"tensor"')))
+        return [np.asarray(x, float) for x in arguments if isinstance(x, int | float | np.ndarray)]
+
     def call(self, tensors: list[tf.Tensor]) -> tf.Tensor | list[tf.Tensor]:
         args, kwargs = self.arguments(tensors)
         return self.operation(*args, **kwargs)
@@ -75,13 +81,10 @@ def _config(layer: Operation) -> QuantizeConfig:
     config = OPERATIONS.get(layer.kind)
     if config is None:
         return QuantizeConfig(output="float", reason=f"no runtime has an integer {layer.kind}")
-    marker = object()
-    args, kwargs = layer.arguments([marker] * layer.spec.count('"tensor"'))
-    constants = [x for x in keras.tree.flatten((args, kwargs)) if x is not marker and x is not None]
-    if layer.kind in ("Divide", "TrueDivide") and args[-1] is marker:
+    if layer.kind in ("Divide", "TrueDivide") and layer.arguments([None, None])[0][-1] is None:
         return QuantizeConfig(output="float", reason="a divisor may round to zero")
     # A constant that is not zero may lie between the input's grid values.
-    if config is SAME and any(np.any(x) for x in constants):
+    if config is SAME and any(map(np.any, layer.constants)):
         return OWN
     return config
 

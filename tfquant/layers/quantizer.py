@@ -10,10 +10,11 @@ import keras
 import tensorflow as tf
 
 from tfquant import _internals
-from tfquant.errors import TfquantError
+from tfquant.errors import TfquantError, warn
 from tfquant.formats.fake import draw_seed, round_gradient, straight_through
 from tfquant.formats.rounding import power_of_two
 from tfquant.formats.shapes import BlockShape, count_blocks, reduce_blocks
+from tfquant.layers.adapting import fit_of_activations, fit_of_weights, over_replicas
 from tfquant.layers.base import StoredLayer, serializable
 from tfquant.layers.grid import Grid, Values, grid_for_fixed_range, grid_for_range
 from tfquant.recipe import Precision, SettingsLike, complete
@@ -83,6 +84,7 @@ class Quantizer(StoredLayer):
         self.has_range = bool(self.precision and self.precision.is_calibrated and fixed_range is None)
         self.track = track and self.has_range
         self.learns = self.has_range and self.precision is not None and self.precision.update == "learned"
+        self._has_warned = False
         self.block: BlockShape = ()
         self.zero_point: keras.Variable | None = None
         if any(precision and precision.rounding == "stochastic" for precision in (self.precision, self.gradient)):
@@ -91,6 +93,17 @@ class Quantizer(StoredLayer):
     @property
     def is_calibrated(self) -> bool:
         return not self.has_range or bool(self.steps.numpy() > 0)
+
+    @property
+    def _rounding_activates(self) -> bool:
+        return self.has_range and self.precision is not None and self.precision.absorbs(self.activation)
+
+    @property
+    def _gradient_passes(self) -> str:
+        """A weight that got no gradient beyond its range could never outgrow it."""
+        if self.role == "activation":
+            return "relu" if self._rounding_activates else "inside"
+        return "everywhere" if self.has_range and self.precision and self.precision.update == "auto" else "inside"
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         if self.precision is None:
@@ -131,7 +144,7 @@ class Quantizer(StoredLayer):
                 whole = power_of_two(tf.math.rint(self.log_gain / math.log(2)))
                 gain = whole * (1 + (self.log_gain - tf.stop_gradient(self.log_gain)))
             scale *= gain
-        if self.activation == "relu6":
+        if self.activation == "relu6" and self._rounding_activates:
             scale = _with_gradient_of(scale, tf.minimum(scale, 6 / (precision.format.max - precision.format.min)))
         zero_point = tf.convert_to_tensor(self.zero_point) if precision.zero_point else None
         return Grid(precision.format, precision.rounding, scale, zero_point, self.block)
@@ -156,9 +169,8 @@ class Quantizer(StoredLayer):
         """With `return_scale`, also returns the scale, from which the next layer derives its bias's."""
         y, scale = self.apply(tf.cast(x, tf.float32), training, site=site)
         y = tf.cast(y, x.dtype)
-        if self.fixed_range:
-            # A probability that rounds to zero would give cross-entropy no gradient.
-            _internals.set_logits(y, _internals.logits_of(x))
+        # A probability that rounds to zero would give cross-entropy no gradient.
+        _internals.set_logits(y, _internals.logits_of(x))
         return (y, scale) if return_scale else y
 
     def apply(
@@ -166,10 +178,13 @@ class Quantizer(StoredLayer):
     ) -> tuple[tf.Tensor, tf.Tensor | None]:
         """Quantizes float32 values. Returns them and the scale, which is `scale` if given and at least `min_scale`."""
         fused = bool(training) and _is_worth_fusing(x)
+        x = x if self._rounding_activates else self.activate(x)
         y, grid = x, None
         if self.precision:
             if training and self.track:
                 self._observe(x, site, self.precision)
+            if training and self.has_range:
+                self._adapt(tf.stop_gradient(x), site, self.precision)
             grid = self.grid() if scale is None else self.grid()._replace(scale=scale)
             if min_scale is not None:
                 grid = grid._replace(scale=_with_gradient_of(grid.scale, tf.maximum(grid.scale, min_scale)))
@@ -193,6 +208,7 @@ class Quantizer(StoredLayer):
             zero_point=grid.zero_point,
             seed=draw_seed(self.seeds) if rounding == "stochastic" else None,
             learn_scale=self.learns and self.trainable,
+            passes=self._gradient_passes,
             fused=fused,
         )
         return tf.where(self.steps > 0, y, self.activate(x)) if self.track and not training else y
@@ -201,9 +217,7 @@ class Quantizer(StoredLayer):
         """Moves the range towards this batch's: the mean of the first batches, then a moving average."""
         x = tf.stop_gradient(x)
         seen = self.activate(tf.stack([reduce_blocks(x, self.block, end) for end in (tf.reduce_min, tf.reduce_max)]))
-        if tf.distribute.has_strategy():
-            # With one value on every replica, plain assignments keep the copies identical.
-            seen = tf.distribute.get_replica_context().all_reduce("MEAN", seen)
+        seen = over_replicas(seen)
 
         steps = tf.convert_to_tensor(self.steps)
         follows = self.trainable and precision.update != "fixed"
@@ -220,6 +234,33 @@ class Quantizer(StoredLayer):
             self.zero_point.assign(tf.where(moves, grid.zero_point, self.zero_point))
         if site == len(self.ranges) - 1:
             self.steps.assign(tf.minimum(steps + tf.cast(moves, tf.float32), WARMUP_STEPS))
+
+    def _adapt(self, x: tf.Tensor, site: int, precision: Precision) -> None:
+        """Widens a range at once if it clips much, and halves one that is far too wide. A fixed one warns instead."""
+        is_activation, grid = self.role == "activation", self.grid()
+        if not self.trainable or (not is_activation and (self.track or precision.update == "fixed")):
+            return
+        fit = fit_of_activations(x, grid, self.activate) if is_activation else fit_of_weights(x, grid)
+        if precision.update == "fixed":
+            if not _internals.is_compiling():
+                tf.cond(fit.clips, lambda: tf.numpy_function(self._warn_of_clipping, [], []), tf.no_op)
+            return
+        low, high = grid.ends()
+        widens = fit.clips & tf.math.is_finite(fit.high - fit.low)
+        narrows = fit.is_loose & (len(self.sources) < 2 and not self.track and not self.learns)
+        seen = tf.stack([tf.minimum(low, fit.low), tf.maximum(high, fit.high)])
+        wider = grid_for_range(precision, *tf.unstack(seen))
+        self.scale.assign(self.scale * tf.where(widens, wider.scale / grid.scale, tf.where(narrows, 0.5, 1.0)))
+        if self.zero_point is not None:
+            self.zero_point.assign(tf.where(widens, wider.zero_point, self.zero_point))
+        if self.track:
+            self.ranges[site].assign(tf.where(widens, seen * self.scale / wider.scale, self.ranges[site]))
+
+    def _warn_of_clipping(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            name = self.sources[0][-1] if self.sources else self.name
+            warn(f"{name}: its fixed range clips much of what training sees. Calibrate again, or set update='auto'.")
 
     def compute_output_spec(self, x: keras.KerasTensor, return_scale: bool = False, **_: Any) -> Any:
         y = keras.KerasTensor(x.shape, x.dtype)

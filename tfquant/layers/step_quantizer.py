@@ -20,6 +20,9 @@ class StepQuantizer(Quantizer):
         grid = super().grid()
         return grid._replace(scale=grid.scale * _HEADROOM) if self.has_range and grid.format.bits > 8 else grid
 
+    def _adapt(self, x: tf.Tensor, site: int, precision: Precision) -> None:
+        """`_observe` widens the range already."""
+
     def _observe(self, x: tf.Tensor, site: int, precision: Precision) -> None:
         x, (low, high) = tf.stop_gradient(x), tf.unstack(tf.convert_to_tensor(self.ranges[0]))
         seen = tf.stack([tf.minimum(low, tf.reduce_min(x)), tf.maximum(high, tf.reduce_max(x))])

@@ -1,18 +1,20 @@
 """`quantize` and `calibrate`."""
 
 import functools
-from typing import Any
+from collections.abc import Iterator
 
 import keras
 
+from tfquant.data import Data
 from tfquant.errors import TfquantError
 from tfquant.graph import example_for, quantizers_in, read_record, trace, write_record
 from tfquant.graph.target import TARGETS
 from tfquant.loading import as_model
+from tfquant.loading.types import ModelLike
 from tfquant.ptq.calibration import TensorStatistics, calibrate_activations
-from tfquant.ptq.drift import correct_drift
-from tfquant.ptq.stages import moments_for, plan, round_weights, wrappers_in
-from tfquant.ptq.streams import batches_for
+from tfquant.ptq.checking import check_and_repair
+from tfquant.ptq.stages import calibrated, plan, round_weights, wrappers_in
+from tfquant.ptq.streams import Replay, batches_for
 from tfquant.ptq.weights import calibrate_weights
 from tfquant.quiet import quiet
 from tfquant.recipe import RecipeLike, as_recipe
@@ -21,14 +23,16 @@ from tfquant.tasks import as_task
 
 @quiet()
 def quantize(
-    model: Any,
-    data: Any = None,
+    model: ModelLike,
+    data: Data | None = None,
     recipe: RecipeLike = "int8",
     *,
     steps: int | None = None,
     batch_size: int | None = None,
 ) -> keras.Model:
     """Returns a quantized copy of `model`: an ordinary Keras model, ready to `fit`, save or export.
+
+    With data, the result is checked against `model`. The few tensors that ruin it, if any, are repaired.
 
     Args:
         model: A Keras 3 or Keras 2 model, or the path of one. It is left untouched.
@@ -42,14 +46,13 @@ def quantize(
     model, recipe = as_model(model), as_recipe(recipe)
     example, data = example_for(model, data)
     read = functools.partial(batches_for, model, recipe.states, data, steps=steps, batch_size=batch_size)
-    graph, quantized, preview, stream = plan(model, recipe, example, None if data is None else read)
-    moments, target = moments_for(graph) if preview else {}, TARGETS[recipe.target]
-    if preview:
-        calibrate_activations(graph, stream, moments, target)
-    round_weights(quantized, moments, recipe)
-    if preview and recipe.correct_bias:
-        correct_drift(graph, preview)
-    target.meet_limits(graph)
+    if data is None:
+        graph, quantized, *_ = plan(model, recipe, example)
+        round_weights(quantized, {}, recipe)
+        TARGETS[recipe.target].meet_limits(graph)
+    else:
+        attempt = functools.partial(calibrated, model, example, Replay(read) if isinstance(data, Iterator) else read)
+        graph, quantized, *_ = check_and_repair(model, recipe, example, attempt)
     write_record(graph, recipe)
     graph.warn_of_notes(f"Quantizing {model.name!r}")
     return as_task(quantized, model)
@@ -57,7 +60,12 @@ def quantize(
 
 @quiet()
 def calibrate(
-    quantized: keras.Model, data: Any, *, steps: int | None = None, batch_size: int | None = None, weights: bool = False
+    quantized: keras.Model,
+    data: Data,
+    *,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    weights: bool = False,
 ) -> dict[str, TensorStatistics]:
     """Estimates the activations' ranges again, in place. Returns each tensor's statistics, by its layer's name.
 
@@ -66,8 +74,8 @@ def calibrate(
     if not isinstance(quantized, keras.Model) or not quantizers_in(quantized):
         raise TfquantError("calibrate changes a quantized Keras model in place. Make one with quantize or load first.")
     example, data = example_for(quantized, data)
-    graph, record = trace(quantized, example), read_record(quantized)
-    target = record.target
+    record = read_record(quantized)
+    graph, target = record.restore(trace(quantized, example)), record.target
     stream = batches_for(quantized, record.states, data, graph.inputs, steps=steps, batch_size=batch_size)
     statistics = calibrate_activations(graph, stream, {}, target)
     for wrapper in wrappers_in(quantized):

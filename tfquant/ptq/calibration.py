@@ -16,6 +16,7 @@ from tfquant.layers.carry import Carry
 from tfquant.progress import progress
 from tfquant.ptq.histogram import Histogram
 from tfquant.ptq.moments import Moments
+from tfquant.ptq.outliers import Outliers
 from tfquant.ptq.ranges import choose_grid
 from tfquant.ptq.threads import one_blas_thread
 from tfquant.registry import activation_of
@@ -43,14 +44,14 @@ def calibrate_activations(
     histograms: dict[Quantizer, Histogram] = defaultdict(Histogram)
     extremes: dict[tuple[Quantizer, int], Histogram] = defaultdict(Histogram)
     logits: dict[Quantizer, list[np.ndarray]] = {quantizer: [] for quantizer in _softmax_inputs(graph)}
-    observer = target.observer(graph)
+    observer, outliers = target.observer(graph), Outliers()
 
     def observe(quantizer: Quantizer, x: tf.Tensor, grid: Grid, site: int) -> tf.Tensor:
         x = quantizer.activate(x)
         if quantizer.role != "activation" or grid.scale is None:
             return x
         try:
-            histograms[quantizer].add(x)
+            outliers.add(tensor_name(quantizer, site), histograms[quantizer].add(x), quantizer)
             if len(quantizer.sources) > 1:
                 extremes[quantizer, site].add(x)
         except FloatingPointError:
@@ -70,6 +71,7 @@ def calibrate_activations(
 
     carry = Carry()
     for batch in progress(batches, "Calibrating"):
+        outliers.next_batch(batch.size)
         with intercept(observe), carry.step():
             graph.run(batch.inputs, run)
 
@@ -89,6 +91,7 @@ def calibrate_activations(
             statistics[tensor_name(quantizer, site)] = TensorStatistics(
                 seen.min, seen.max, mean, float(grid.scale), zero_point
             )
+    outliers.note(graph)
     return statistics
 
 
@@ -105,4 +108,5 @@ def _softmax_inputs(graph: Graph) -> list[Quantizer]:
         and len(node.layer.sources) == 1
         and activation_of(follower.layer) == "softmax"
         and getattr(follower.layer, "axis", -1) == -1
+        and follower.name not in graph.reasons  # A softmax that stays float is to keep its small probabilities.
     ]

@@ -6,16 +6,20 @@ import numpy as np
 import scipy.linalg
 
 _DAMPING = 0.01
+_TINY = 1e-30
 _PANEL = 64
 
 
 def regularized(moments: np.ndarray, rows: int) -> np.ndarray:
     """Second moments that can be inverted, and that trust the correlations less the fewer rows showed them."""
     size = moments.shape[-1]
+    moments = moments if np.isfinite(moments).all() else np.zeros_like(moments)
     diagonal = np.einsum("gii->gi", moments).clip(min=0)
     level = diagonal.mean(-1, keepdims=True)
     result = moments.copy()
-    np.einsum("gii->gi", result)[...] = diagonal * (1 + 0.25 * size / rows) + np.where(level > 0, _DAMPING * level, 1)
+    np.einsum("gii->gi", result)[...] = diagonal * (1 + 0.25 * size / rows) + np.where(
+        level > _TINY, _DAMPING * level, 1
+    )
     return result
 
 

@@ -15,11 +15,13 @@ from tfquant.ptq.preview import Channels, Preview
 from tfquant.registry import config_for
 
 
-def correct_drift(graph: Graph, preview: Preview) -> None:
+@np.errstate(invalid="ignore", over="ignore")
+def correct_drift(graph: Graph, preview: Preview) -> list[tf.Tensor]:
     """Shifts each bias so that the layer's mean output is the float model's, unless that moves the outputs away.
 
     Rounding errors do not average out where activations repeat, as over an image's background. But where a few
-    clipped values make the mean, the shift moves all others off, and each later layer makes that worse.
+    clipped values make the mean, the shift moves all others off, and each later layer makes that worse. Returns the
+    outputs for the preview's samples, as they are afterwards.
     """
     calls = Counter(node.layer for node in graph.nodes)
     shifts: dict[QuantizeWrapper, np.ndarray] = {}
@@ -33,7 +35,7 @@ def correct_drift(graph: Graph, preview: Preview) -> None:
         drift = errors.mean(0)
         # As much of the drift as chance alone would give is left in place (James and Stein).
         chance = errors.var(0).sum() / max(len(errors) - 1, 1)
-        if len(errors) < 2 or np.square(drift).sum() <= chance:
+        if len(errors) < 2 or not chance < np.square(drift).sum() < np.inf:
             return y
         shifts[node.layer] = drift * (1 - chance / np.square(drift).sum())
         shifted = y + tf.cast(shifts[node.layer], y.dtype)
@@ -42,15 +44,19 @@ def correct_drift(graph: Graph, preview: Preview) -> None:
 
     shifted_outputs = graph.run(preview.inputs, run_shifted)
     if not shifts:
-        return
-    harm = _noise(shifted_outputs, preview) - _noise(graph.run(preview.inputs), preview)
+        return shifted_outputs
+    outputs = graph.run(preview.inputs)
+    harm = _noise(shifted_outputs, preview) - _noise(outputs, preview)
     # A few samples make most of a classifier's noise, so harm within two standard errors is taken for chance.
-    if harm.mean() <= 2 * harm.std() / np.sqrt(len(harm)):
-        for wrapper, shift in shifts.items():
-            shift_outputs(wrapper, shift)
+    if not harm.mean() <= 2 * harm.std() / np.sqrt(len(harm)):
+        return outputs
+    for wrapper, shift in shifts.items():
+        shift_outputs(wrapper, shift)
+    return shifted_outputs
 
 
-def _noise(outputs: list[Any], preview: Preview) -> np.ndarray:
+@np.errstate(invalid="ignore", over="ignore")
+def _noise(outputs: list[tf.Tensor], preview: Preview) -> np.ndarray:
     """Each sample's squared error. Each output counts relative to its own size."""
     total = np.zeros(len(preview.inputs[0]))
     for exact, actual in zip(preview.outputs, outputs, strict=True):

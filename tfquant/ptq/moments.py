@@ -49,13 +49,16 @@ class Moments:
         edges = np.linspace(0, size, math.ceil(size / block_size) + 1).astype(int)
         self.blocks = [slice(*pair) for pair in itertools.pairwise(edges)]
         self.rows = 0
-        self._sum = np.zeros((groups, size))
+        self._sum, self._origin = np.zeros((groups, size)), np.zeros((groups, size), np.float32)
         self._products = [np.zeros((groups, b.stop - b.start, b.stop - b.start), np.float32) for b in self.blocks]
         self._random = np.random.default_rng(0)
 
     def add(self, inputs: tf.Tensor) -> None:
         rows = self._sample_rows(np.asarray(inputs, np.float32))
         rows = np.ascontiguousarray(rows.reshape(len(rows), len(self._sum), -1).transpose(1, 0, 2))
+        # About the first rows' mean, since float32 would lose a small spread beside a large offset.
+        self._origin = self._origin if self.rows else rows.mean(1)
+        rows -= self._origin[:, None]
         self.rows += rows.shape[1]
         self._sum += rows.sum(1)
         for block, total in zip(self.blocks, self._products, strict=True):
@@ -64,12 +67,20 @@ class Moments:
 
     @property
     def mean(self) -> np.ndarray:
-        return (self._sum / self.rows).astype(np.float32)
+        return (self._origin + self._sum / self.rows).astype(np.float32)
 
     def second(self, centered: bool) -> list[np.ndarray]:
         """For each block, the mean of `x xᵀ`, or the covariance."""
-        means = [self.mean[:, block] * centered for block in self.blocks]
-        return [total / self.rows - m[:, :, None] * m[:, None] for total, m in zip(self._products, means, strict=True)]
+
+        def outer(x: np.ndarray) -> np.ndarray:
+            return x[:, :, None] * x[:, None]
+
+        shift, mean = (self._sum / self.rows).astype(np.float32), self.mean
+        with np.errstate(over="ignore", invalid="ignore"):
+            return [
+                total / self.rows - outer(shift[:, block]) + (0 if centered else outer(mean[:, block]))
+                for total, block in zip(self._products, self.blocks, strict=True)
+            ]
 
     def _sample_rows(self, x: np.ndarray) -> np.ndarray:
         layer = self.layer

@@ -1,6 +1,7 @@
 """A look at the first samples, for the decisions that come before calibration."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,9 +11,12 @@ import tensorflow as tf
 
 from tfquant.data import Batch
 from tfquant.graph import Graph, Node, Tensor, is_float
+from tfquant.graph.ranges import Extent
 from tfquant.graph.sites import is_untrained
 
 _BATCHES = 2
+# In the largest tensor, which for a language model is its logits.
+_MOST_VALUES = 2**25
 # Ordinary changes of data set stay well within this factor of the deviation that a batch norm remembers.
 _UNLIKE = 8
 
@@ -33,6 +37,13 @@ class Channels(NamedTuple):
         low, high, energy = tf.reduce_min(x, (0, 1)), tf.reduce_max(x, (0, 1)), tf.reduce_mean(tf.square(x), (0, 1))
         return cls(*map(np.asarray, (low, high, tf.reduce_mean(x, 1), energy)))
 
+    @property
+    def extent(self) -> Extent:
+        with np.errstate(invalid="ignore", over="ignore"):
+            widths = self.high - self.low
+            narrowest = widths[widths > 0].min() if (widths > 0).any() else 0
+            return Extent(*map(float, (self.low.min(), self.high.max(), self.means.mean(), narrowest)))
+
     def merged(self, other: "Channels") -> "Channels":
         """The statistics of two batches of one size, with the means of the first."""
         if self.low.shape != other.low.shape:
@@ -49,8 +60,8 @@ class Preview(NamedTuple):
     outputs: list[tf.Tensor]
 
     @property
-    def extents(self) -> dict[Tensor, tuple[float, float]]:
-        return {tensor: (float(seen.low.min()), float(seen.high.max())) for tensor, seen in self.channels.items()}
+    def extents(self) -> dict[Tensor, Extent]:
+        return {tensor: seen.extent for tensor, seen in self.channels.items()}
 
 
 def take_preview(graph: Graph, stream: Iterator[Batch]) -> tuple[Preview, Iterator[Batch]]:
@@ -58,23 +69,42 @@ def take_preview(graph: Graph, stream: Iterator[Batch]) -> tuple[Preview, Iterat
     first = list(itertools.islice(stream, 1 if graph.flat_inputs[0].shape[0] else _BATCHES))
     alike = [batch for batch in first if [x.shape[1:] for x in batch.inputs] == [x.shape[1:] for x in first[0].inputs]]
     inputs = [np.concatenate(arrays) for arrays in zip(*(batch.inputs for batch in alike), strict=True)]
+    size = samples_within(graph, inputs, max(sizes_of(graph, inputs)), _MOST_VALUES)
+    parts = [[x[start : start + size] for x in inputs] for start in range(0, len(inputs[0]), size)]
     channels: dict[Tensor, Channels] = {}
     norms = (node for node in graph.nodes if isinstance((node.norm or node).layer, keras.layers.BatchNormalization))
     first_norm = next(norms, None)
 
     def look(tensors: list[Tensor], values: list[Any]) -> None:
         pairs = zip(tensors, values, strict=True)
-        channels.update({tensor: Channels.of(x) for tensor, x in pairs if is_float(tensor) and all(x.shape)})
+        for tensor, seen in ((tensor, Channels.of(x)) for tensor, x in pairs if is_float(tensor) and all(x.shape)):
+            channels[tensor] = channels[tensor].merged(seen) if tensor in channels else seen
 
     def run(node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if node is first_norm:
+        if node is first_norm and node.outputs[0] not in channels:
             _check_familiar(graph, node.norm or node, node.layer(*args, **kwargs) if node.norm else args[0])
         outputs = node.run(args, kwargs)
         look(node.outputs, keras.tree.flatten(outputs))
         return outputs
 
-    look(graph.flat_inputs, inputs)
-    return Preview(inputs, channels, graph.run(inputs, run)), itertools.chain(first, stream)
+    outputs: list[tf.Tensor] = []
+    for part in parts:
+        look(graph.flat_inputs, part)
+        results = graph.run(part, run)
+        outputs = outputs or results
+    return Preview(parts[0], channels, outputs), itertools.chain(first, stream)
+
+
+def sizes_of(graph: Graph, inputs: list[np.ndarray]) -> list[int]:
+    """About how many values each tensor has for one sample. An open length is taken to be the first input's."""
+    length = (*inputs[0].shape[1:], 1)[0]
+    tensors = [*graph.flat_inputs, *(y for node in graph.nodes for y in node.outputs)]
+    return [math.prod(size or length for size in tensor.shape[1:]) for tensor in tensors]
+
+
+def samples_within(graph: Graph, inputs: list[np.ndarray], values_each: int, limit: int) -> int:
+    """How many of the samples to run at once, so that they have about `limit` values at most."""
+    return graph.flat_inputs[0].shape[0] or min(max(limit // max(values_each, 1), 2), len(inputs[0]))
 
 
 def _check_familiar(graph: Graph, node: Node, inputs: tf.Tensor) -> None:

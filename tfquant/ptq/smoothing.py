@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import keras
 import numpy as np
@@ -34,11 +34,9 @@ def smooth(graph: Graph, seen: Mapping[Tensor, Channels], recipe: Recipe) -> Non
         if not rounds(node) or len(node.layer.sources) != 1 or not isinstance(node.layer.precision.element, Integer):
             return
         x, products = node.inputs[0], readers[node.outputs[0]]
-        producer = origin = producers.get(x)
-        while origin and origin.config.output == "same" and len(origin.operands) == 1:
-            origin = producers.get(origin.operands[0])
-        is_static_input = origin is None and not node.layer.precision.scaler
-        if x not in seen or not free.issuperset(products) or (origin and _writes_integers(origin, node, grids)):
+        producer, origins = producers.get(x), list(_origins(x, producers))
+        is_static_input = not origins and not node.layer.precision.scaler
+        if x not in seen or not free.issuperset(products) or any(_writes_integers(o, node, grids) for o in origins):
             return
         if node.layer.fixed_range or node.layer.activation or (is_static_input and not may_repair):
             return
@@ -64,11 +62,25 @@ def smooth(graph: Graph, seen: Mapping[Tensor, Channels], recipe: Recipe) -> Non
     graph.rewrite(visit)
 
 
+def _origins(x: Tensor, producers: Mapping[Tensor, Node]) -> Iterator[Node]:
+    """The calls that computed a tensor's values. Whole numbers that are only converted count as inputs."""
+    node = producers.get(x)
+    if node and node.config.output == "same":
+        yield from (origin for operand in node.operands for origin in _origins(operand, producers))
+    elif node and (node.operands or node.layer.weights):
+        yield node
+
+
 def _writes_integers(node: Node, rounder: Node, grids: Annotations) -> bool:
     """Whether the rounding is a part of this call's integer kernel, so that nothing can come between them."""
     inputs = map(grids.quantizer, node.operands)
     reads_integers = all(each and each.precision and each.precision.is_integer for each in inputs)
-    return rounder.layer.precision.is_integer and node.config.output != "float" and reads_integers
+    return (
+        rounder.layer.precision.is_integer
+        and node.config.output != "float"
+        and reads_integers
+        and node.name not in grids.graph.reasons
+    )
 
 
 def _takes_gain(node: Node) -> bool:

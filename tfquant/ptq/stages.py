@@ -4,14 +4,18 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
+import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.data import Batch
 from tfquant.formats import Float, Integer
-from tfquant.graph import Graph, place_quantizers, prepare
+from tfquant.graph import Graph, Note, place_quantizers, prepare
 from tfquant.graph.passes.common import tied_layers
+from tfquant.graph.target import TARGETS
 from tfquant.layers import QuantizeWrapper
 from tfquant.progress import progress
+from tfquant.ptq.calibration import calibrate_activations
+from tfquant.ptq.drift import correct_drift
 from tfquant.ptq.equalization import equalize
 from tfquant.ptq.moments import Moments, is_matrix_product
 from tfquant.ptq.preview import Preview, take_preview
@@ -39,6 +43,17 @@ class Plan(NamedTuple):
     batches: Iterator[Batch]
 
 
+class Attempt(NamedTuple):
+    """A calibrated model, and its outputs for the preview's samples."""
+
+    graph: Graph
+    model: keras.Model
+    preview: Preview
+    outputs: list[tf.Tensor]
+    data_notes: list[Note]
+    """What calibration had to say about the data, which holds whatever is repaired."""
+
+
 def plan(model: keras.Model, recipe: Recipe, example: Any = None, read: Reader | None = None) -> Plan:
     """Traces and rewrites a copy of the model, places its quantizers, and equalizes it."""
     graph = prepare(model, recipe, example)
@@ -48,6 +63,22 @@ def plan(model: keras.Model, recipe: Recipe, example: Any = None, read: Reader |
         smooth(graph, preview.channels, recipe)
         equalize(graph, preview.channels)
     return Plan(graph, graph.to_model(), preview, stream)
+
+
+def calibrated(model: keras.Model, example: Any, read: Reader, recipe: Recipe) -> Attempt:
+    """All the stages, from the float model to one that is ready but for its check."""
+    graph, quantized, preview, stream = plan(model, recipe, example, read)
+    assert preview
+    moments, target = moments_for(graph), TARGETS[recipe.target]
+    earlier = len(graph.notes)
+    calibrate_activations(graph, stream, moments, target)
+    data_notes = graph.notes[earlier:]
+    round_weights(quantized, moments, recipe)
+    outputs = correct_drift(graph, preview) if recipe.correct_bias else None
+    if target.breaks_limits(graph):
+        target.meet_limits(graph)
+        outputs = None
+    return Attempt(graph, quantized, preview, outputs or graph.run(preview.inputs), data_notes)
 
 
 def moments_for(graph: Graph) -> dict[QuantizeWrapper, Moments]:

@@ -1,6 +1,6 @@
 """The batches that calibrate or measure a model, which may carry a state."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import keras
 import tensorflow as tf
@@ -11,6 +11,8 @@ from tfquant.graph import trace
 from tfquant.graph.states import links_of
 from tfquant.layers import intercept
 from tfquant.layers.carry import state_variables
+
+_KEPT_VALUES = 2**23
 
 
 def batches_for(
@@ -38,3 +40,22 @@ def batches_for(
     names, filled = input_names(inputs), Feedback(lambda x: traced(*x), links).fill(stream)
     # With their states, the steps no longer depend on each other, and run faster in large batches.
     return batches(((dict(zip(names, batch.inputs, strict=True)), batch.labels) for batch in filled), inputs)
+
+
+class Replay:
+    """Reads data that can be read only once. Later calls get its first batches again, as many as were kept."""
+
+    def __init__(self, read: Callable[[Nested[keras.KerasTensor]], Iterator[Batch]]) -> None:
+        self._read = read
+        self._kept: list[Batch] = []
+
+    def __call__(self, inputs: Nested[keras.KerasTensor]) -> Iterator[Batch]:
+        if self._kept:
+            yield from self._kept
+            return
+        values = 0
+        for batch in self._read(inputs):
+            if values < _KEPT_VALUES or len(self._kept) < 2:
+                values += sum(x.size for x in batch.inputs)
+                self._kept.append(batch)
+            yield batch

@@ -58,6 +58,10 @@ class Precision:
         """The format of the values, without their scales."""
         return self.scaler.element if self.scaler else self.format
 
+    def absorbs(self, activation: str | None) -> bool:
+        """Whether a calibrated range can do this ReLU by clipping. A power of two cannot end the range at 6."""
+        return self.zero_point and (activation == "relu" or (activation == "relu6" and self.scale == "float"))
+
     def block_shape(self, shape: Sequence[int | None], channel_axes: Sequence[int] = ()) -> BlockShape:
         """Which values share a scale in a tensor of this shape."""
         if self.scaler:

@@ -12,6 +12,8 @@ from tfquant.loading import as_model
 from tfquant.registry import activation_of, function_name
 from tfquant.tasks import Preprocessing, preprocessor_of
 
+_LEAST_PROBABILITY = 1e-7
+
 
 def distill(
     quantized: keras.Model, teacher: Any, *, loss: str = "auto", weight: float = 0.9, temperature: float = 2.0
@@ -94,5 +96,15 @@ def _ends_in_softmax(model: keras.Model) -> bool:
 
 
 def _logits(output: tf.Tensor) -> tf.Tensor:
+    """Probabilities are known by their values, since Keras remembers their logits only straight after a softmax."""
     logits = _internals.logits_of(output)
-    return tf.cast(output if logits is None else logits, tf.float32)
+    values = tf.cast(output if logits is None else logits, tf.float32)
+    if logits is None:
+        # Rounding may have taken much of the sum.
+        sums_to_one = tf.reduce_all(tf.abs(tf.reduce_sum(values, -1) - 1) < 0.25) | (values.shape[-1] == 1)
+        are_probabilities = sums_to_one & tf.reduce_all((values >= 0) & (values <= 1))
+        logarithms = tf.math.log(tf.abs(values) + _LEAST_PROBABILITY)
+        logarithms -= tf.math.log(tf.abs(1 - values) + _LEAST_PROBABILITY) if values.shape[-1] == 1 else 0
+        values = tf.where(are_probabilities, logarithms, values)
+    # One output is the second of two classes.
+    return tf.pad(values, [[0, 0]] * (values.shape.rank - 1) + [[1, 0]]) if values.shape[-1] == 1 else values

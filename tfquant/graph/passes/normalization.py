@@ -8,11 +8,9 @@ import keras
 import numpy as np
 
 from tfquant.graph.graph import Graph, Node, Tensor, is_float
+from tfquant.graph.stretches import WIDEST_SPREAD
 from tfquant.layers import ChannelScale
 from tfquant.registry import computes_as
-
-# Raw features share one range only if that costs the narrowest of them less than three bits.
-_WIDEST_SPREAD = 8
 
 
 def fold_batch_norms(graph: Graph) -> None:
@@ -103,4 +101,4 @@ def _channels_are_alike(scale: np.ndarray, shift: np.ndarray) -> bool:
     """Judges by the inputs that the layer maps to ±3."""
     with np.errstate(divide="ignore", invalid="ignore"):
         edges = np.stack([(-3 - shift) / scale, (3 - shift) / scale])
-        return bool(max(edges.max(), 0) - min(edges.min(), 0) < _WIDEST_SPREAD * np.ptp(edges, axis=0).min())
+        return bool(max(edges.max(), 0) - min(edges.min(), 0) < WIDEST_SPREAD * np.ptp(edges, axis=0).min())

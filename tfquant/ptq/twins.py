@@ -1,6 +1,5 @@
 """Running a quantized graph with each call either as it is, or as the float model has it."""
 
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
@@ -10,9 +9,7 @@ import tensorflow as tf
 from tfquant import _internals
 from tfquant.errors import TfquantError
 from tfquant.graph import Graph, Node, Tensor, prepare, quantizers_in
-from tfquant.graph.graph import Runner
 from tfquant.layers import Quantizer, QuantizeWrapper, Smoothing, intercept
-from tfquant.metrics import Gap
 from tfquant.recipe import Recipe
 
 
@@ -34,6 +31,10 @@ class Twins:
                 self._gains[node.outputs[0]] = np.array(graph.gains[node.name], np.float32)
             elif node.inputs and node.inputs[0] in self._gains and not isinstance(node.layer, QuantizeWrapper):
                 self._gains[node.outputs[0]] = self._gains[node.inputs[0]]
+
+    def differs(self, node: Node) -> bool:
+        """Whether the quantized model rounds anything in this call."""
+        return any(quantizer.precision for quantizer in quantizers_in(node.layer))
 
     def exact(self, node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
         """The call as the float model makes it."""
@@ -64,65 +65,9 @@ class Twins:
         return _with_mask(x / self._gains[tensor], x) if tensor in self._gains else x
 
 
-class Probe:
-    """Measures what changing a few calls does to the float model's output, on a sample held in memory.
-
-    It keeps the tensors that are live at one point of the graph, and reruns only what comes after. So it is
-    quickest when asked in running order.
-    """
-
-    def __init__(self, twins: Twins, sample: list[list[np.ndarray]]) -> None:
-        self._twins, self._graph, self._sample = twins, twins.graph, sample
-        self._order = {node: index for index, node in enumerate(self._graph.nodes)}
-        self._references = [self._graph.run(inputs, twins.exact) for inputs in sample]
-        self._rewind()
-
-    def noise(self, changes: Mapping[Node, Runner]) -> float:
-        """The output's noise as a share of its signal, with each of these calls made by its runner."""
-        self._advance(min(self._order[node] for node in changes))
-        rest = Graph("rest", self._live, self._graph.outputs, nodes=self._graph.nodes[self._position :])
-        gaps = [Gap() for _ in self._graph.flat_outputs]
-        for values, references in zip(self._values, self._references, strict=True):
-            outputs = rest.run(aliases(values), lambda node, *call: changes.get(node, self._twins.exact)(node, *call))
-            add_outputs(gaps, references, outputs)
-        return noise_of(worst_sqnr(gaps))
-
-    def _rewind(self) -> None:
-        self._position, self._live, self._values = 0, self._graph.flat_inputs, self._sample
-
-    def _advance(self, position: int) -> None:
-        if position < self._position:
-            self._rewind()
-        done, later = self._graph.nodes[self._position : position], self._graph.nodes[position:]
-        needed = {*self._graph.flat_outputs, *(tensor for node in later for tensor in node.inputs)}
-        live = [tensor for tensor in (*self._live, *(y for node in done for y in node.outputs)) if tensor in needed]
-        step = Graph("step", self._live, live, nodes=done)
-        self._values = [step.run(values, self._twins.exact) for values in self._values]
-        self._position, self._live = position, live
-
-
 def aliases(structure: Any) -> Any:
     """New handles on the same tensors, for a second run: some layers take the masks off their inputs."""
     return keras.tree.map_structure(lambda x: _with_mask(tf.identity(x), x) if tf.is_tensor(x) else x, structure)
-
-
-def add_outputs(gaps: Iterable[Gap], references: Iterable[Any], outputs: Iterable[Any]) -> None:
-    for gap, reference, output in zip(gaps, references, outputs, strict=True):
-        if output.dtype != tf.string:
-            gap.add(reference, output)
-
-
-def worst_sqnr(gaps: Iterable[Gap]) -> float:
-    return min(gap.sqnr for gap in gaps)
-
-
-def noise_of(sqnr: float) -> float:
-    """Noise over signal. It is capped, so that an output of NaN still ranks and sums."""
-    return 10 ** (-max(sqnr, -60) / 10)
-
-
-def sqnr_of(noise: float) -> float:
-    return Gap(signal=1, noise=noise).sqnr
 
 
 def _match(graph: Graph, float_graph: Graph) -> dict[Node, Node]:

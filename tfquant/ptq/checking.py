@@ -1,0 +1,112 @@
+"""The check of a freshly quantized model against the float one, and its repair."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfquant.formats import Block, Integer
+from tfquant.formats.block import WHOLE_AXIS
+from tfquant.graph import Graph, Note, annotate, is_float
+from tfquant.graph.target import TARGETS
+from tfquant.layers import Grid, Quantizer, intercept
+from tfquant.ptq.preview import samples_within, sizes_of
+from tfquant.ptq.quality import Judge, least_sqnr
+from tfquant.ptq.repair import MARGIN, Cause, choose_repairs, find_causes, gain_of, rules_of
+from tfquant.ptq.sensitivity import Probe
+from tfquant.ptq.stages import Attempt
+from tfquant.ptq.twins import Twins
+from tfquant.recipe import Recipe
+
+_ROUNDS = 3
+# In dB: a repair that gains less is undone; and scales per token are offered below one figure, if they gain the other.
+_LEAST_GAIN, _GOOD, _MUCH_BETTER = 1.0, 28.0, 6.0
+_MOST_VALUES = 2**26
+_PER_TOKEN = Block(Integer(8, narrow=True), WHOLE_AXIS)
+
+
+def check_and_repair(model: keras.Model, recipe: Recipe, example: Any, attempt: Callable[[Recipe], Attempt]) -> Attempt:
+    """Quantizes, and again with more rules while the result is poor and they help. Notes say what happened."""
+    best = attempt(recipe)
+    judge, least, has_float = Judge(best.preview.outputs), least_sqnr(best.graph), TARGETS[recipe.target].has_float
+    figures, notes = judge.sqnrs(best.outputs), list(best.data_notes)
+    reasons: dict[str, str] = {}
+    for round in range(_ROUNDS + 1):
+        is_acceptable = -math.inf < min(figures) >= least
+        if is_acceptable and (not round or round == _ROUNDS or min(figures) >= least + MARGIN - _LEAST_GAIN):
+            break
+        causes = _causes(best, judge, model, recipe, example)
+        repairs = choose_repairs(causes, least, has_float) if recipe.repair and round < _ROUNDS else []
+        if repairs:
+            other = attempt(mended := recipe.with_rules(*rules_of(repairs)))
+            reached = judge.sqnrs(other.outputs)
+        if not repairs or not min(reached) > min(figures) + _LEAST_GAIN:
+            notes += [] if is_acceptable else [_complaint(best.graph, figures, least, causes)]
+            break
+        for cause in repairs:
+            notes.append(
+                Note(cause.layer, f"repaired: {cause.remedy}, which gains {gain_of(cause, min(reached)):.1f} dB")
+            )
+            if cause.needs_float:
+                reasons[cause.layer] = f"{cause.remedy}, since rounding ruined the result"
+        best, recipe, figures = other, mended, reached
+
+    graph = best.graph
+    graph.reasons |= reasons
+    for note in notes:
+        graph.note(*note)
+    if min(figures) < _GOOD and recipe.target is None:
+        _offer_dynamic_scales(best, judge, min(figures))
+    named = zip(graph.output_names, graph.flat_outputs, figures, strict=True)
+    graph.sqnrs = {name: figure for name, y, figure in named if is_float(y) and math.isfinite(figure)}
+    return best
+
+
+def _causes(attempt: Attempt, judge: Judge, model: keras.Model, recipe: Recipe, example: Any) -> list[Cause]:
+    graph, inputs = attempt.graph, attempt.preview.inputs
+    count = samples_within(graph, inputs, sum(sizes_of(graph, inputs)), _MOST_VALUES)
+    probe = Probe(Twins(graph, recipe, model, example), [[x[:count] for x in inputs]], judge.view)
+    return find_causes(probe, annotate(graph))
+
+
+def _complaint(graph: Graph, figures: list[float], least: float, causes: list[Cause]) -> Note:
+    index = int(np.argmin(figures))
+    if figures[index] == -math.inf:
+        text = "this output is not finite, although the float model's is"
+    elif is_float(graph.flat_outputs[index]):
+        text = (
+            f"its SQNR against the float model is {figures[index]:.1f} dB, and these bits should give over {least:.0f}"
+        )
+    else:
+        text = "many of its values differ from the float model's"
+    if causes and causes[0].noise:
+        rules = ", ".join(str(dataclasses.replace(rule, optional=False)) for rule in causes[0].rules[:3])
+        share = causes[0].noise / sum(cause.noise for cause in causes)
+        text += f". {causes[0].layer} causes {share:.0%} of the error; try {rules}"
+    return Note(graph.output_names[index], text)
+
+
+def _offer_dynamic_scales(attempt: Attempt, judge: Judge, figure: float) -> None:
+    """Tries the model with only its dense layers' inputs rounded, and those for each token."""
+    grids = annotate(graph := attempt.graph)
+    entries = {
+        node.layer
+        for node, readers in grids.readers.items()
+        if node.layer.has_range and node.inputs[0].ndim == 3 and any(each.config.family == "dense" for each in readers)
+    }
+
+    def round_tokens(quantizer: Quantizer, x: tf.Tensor, grid: Grid, site: int) -> tf.Tensor:
+        if quantizer.role != "activation":
+            return grid.round(x)
+        return _PER_TOKEN.round(quantizer.activate(x)) if quantizer in entries else quantizer.activate(x)
+
+    if len(entries) > 1 and all(each.precision and each.precision.format.bits >= 8 for each in entries):
+        with intercept(round_tokens):
+            dynamic = min(judge.sqnrs(graph.run(attempt.preview.inputs)))
+        if dynamic > figure + _MUCH_BETTER:
+            text = f"with the preset 'int8-dynamic', which scales each token, it would reach about {dynamic:.0f} dB"
+            graph.note(graph.name, f"{text} and not {figure:.0f}. Use that if it is to run on a CPU")

@@ -1,0 +1,118 @@
+"""Finding the few tensors that ruin a quantized model, and the rules that mend them."""
+
+import glob
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tfquant.graph import Annotations, Node
+from tfquant.graph.annotation import rounds
+from tfquant.layers import QuantizeWrapper
+from tfquant.metrics import noise_of
+from tfquant.ptq.sensitivity import Probe
+from tfquant.recipe import FLOAT, Precision, Rule, SettingsLike
+
+# A repair aims this many dB above the least acceptable figure.
+MARGIN = 12
+_EXACT = 99
+# Costly repairs take weights off their bits, or a product off integers. So they are few, and must win a bit together.
+_MOST_COSTLY, _WORTH_THE_COST = 4, 4
+
+
+class Cause(NamedTuple):
+    """A tensor's rounding, and its remedy."""
+
+    layer: str
+    noise: float
+    """At the output, as a share of the signal."""
+    remedy: str
+    rules: list[Rule]
+    needs_float: bool
+    is_costly: bool
+
+
+def find_causes(probe: Probe, grids: Annotations) -> list[Cause]:
+    """Every tensor that is rounded, the worst first."""
+    groups: dict[object, list[Node]] = defaultdict(list)
+    for node in grids.graph.nodes:
+        if rounds(node) or (isinstance(node.layer, QuantizeWrapper) and node.layer.weight_precision):
+            groups[node.layer].append(node)
+    named = {node.name: node for node in grids.graph.nodes}
+    causes = [
+        _of_activation(nodes, noise, grids, named) if rounds(nodes[0]) else _of_weights(nodes[0], noise)
+        for nodes, noise in zip(groups.values(), probe.noises(list(groups.values())).tolist(), strict=True)
+    ]
+    return sorted(causes, key=lambda cause: -cause.noise)
+
+
+def choose_repairs(causes: list[Cause], least_sqnr: float, has_float: bool) -> list[Cause]:
+    """As few as bring the noise well below what is acceptable, or near what the others leave."""
+    goal = noise_of(least_sqnr + MARGIN)
+    allowed = [cause for cause in causes if cause.noise and (has_float or not cause.needs_float)]
+    cheap = [cause for cause in allowed if not cause.is_costly]
+    rest = sum(cause.noise for cause in causes if cause not in cheap)
+    candidates = [cause for cause in allowed if cause.is_costly and cause.noise > noise_of(least_sqnr + MARGIN + 6)]
+    costly = list(_until(candidates[:_MOST_COSTLY], rest, goal))
+    left = rest - sum(cause.noise for cause in costly)
+    costly, left = (costly, left) if left * _WORTH_THE_COST <= rest else ([], rest)
+    chosen = [*costly, *_until(cheap, sum(cause.noise for cause in cheap), max(goal - left, left / 20))]
+    return sorted(chosen, key=lambda cause: -cause.noise)
+
+
+def rules_of(repairs: list[Cause]) -> list[Rule]:
+    """A rule that keeps a product's input on integers yields to one that takes that input off them."""
+    return sorted((rule for cause in repairs for rule in cause.rules), key=lambda rule: rule.activation is None)
+
+
+def gain_of(repair: Cause, reached: float) -> float:
+    """In dB, what the repaired model would lose without this repair."""
+    return 10 * math.log10(1 + repair.noise / noise_of(min(reached, _EXACT)))
+
+
+def _until(causes: list[Cause], noise: float, goal: float) -> Iterator[Cause]:
+    for cause in causes:
+        if noise <= goal:
+            return
+        noise -= cause.noise
+        yield cause
+
+
+def _of_weights(node: Node, noise: float) -> Cause:
+    precision = node.layer.weight_precision
+    settings: SettingsLike = FLOAT
+    remedy = "its weights stay float"
+    if precision.is_integer and precision.format.bits < 7:
+        settings, remedy = {"format": "int7_narrow", "zero_point": False}, "its weights get 7 bits"
+    elif precision.is_integer and node.config.family == "embedding" and precision.granularity != "row":
+        settings, remedy = {"granularity": "row"}, "each row of its table gets a scale"
+    is_widening = isinstance(settings, dict) and "format" in settings
+    return Cause(node.name, noise, remedy, [_rule(node, weight=settings)], not is_widening, True)
+
+
+def _of_activation(calls: list[Node], noise: float, grids: Annotations, named: dict[str, Node]) -> Cause:
+    precision: Precision = calls[0].layer.precision
+    readers = list(dict.fromkeys(reader for call in calls for reader in grids.readers[call]))
+    products = [node for node in readers if isinstance(node.layer, QuantizeWrapper)]
+    widens = precision.is_integer and precision.format.bits < 8
+    settings = ("uint8" if precision.zero_point else "int8") if widens else FLOAT
+    rules, is_costly = [], widens or bool(products)
+    for call in calls:
+        writer = named.get(call.sources[0])
+        if writer is None:
+            rules.append(
+                Rule(name=glob.escape(call.sources[0]), layer="InputLayer", activation=settings, optional=True)
+            )
+        elif not widens or writer.name not in grids.graph.reasons:
+            # Runtimes have integer kernels with float results for dense layers, and not for convolutions.
+            source = grids.quantizer(writer.operands[0]) if writer.config.family == "dense" and not widens else None
+            is_costly |= writer.config.family == "convolution"
+            rules.append(_rule(writer, activation=settings, input=source and source.precision))
+    rules += [_rule(node, input=settings) for node in (readers if widens else products)]
+    remedy = "its output gets 8 bits" if widens else "its output stays float"
+    return Cause(grids.joins.get(calls[0], calls[0]).sources[0], noise, remedy, rules, not widens, is_costly)
+
+
+def _rule(node: Node, **roles: SettingsLike | None) -> Rule:
+    """The family keeps the rule from the other parts of the same layer."""
+    return Rule(name=glob.escape(node.name), layer=node.config.family, optional=True, **roles)  # type: ignore[arg-type]
