@@ -39,9 +39,7 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
 
 
 def run_onnx(path: Path, x: np.ndarray) -> np.ndarray:
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")  # Or x86 CPUs without VNNI saturate.
-    session = onnxruntime.InferenceSession(str(path), options)
+    session = onnxruntime.InferenceSession(str(path))
     name = session.get_inputs()[0].name
     return np.concatenate([session.run(None, {name: x[start : start + 25]})[0] for start in range(0, len(x), 25)])
 

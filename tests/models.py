@@ -35,10 +35,8 @@ def sqnr(reference, actual):
 
 
 def run_onnx(path, data):
-    """The file's outputs in a plain onnxruntime session."""
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")  # No saturation on x86 without VNNI.
-    session = onnxruntime.InferenceSession(str(path), options)
+    """The file's outputs in a default onnxruntime session."""
+    session = onnxruntime.InferenceSession(str(path))
     names = [value.name for value in session.get_inputs()]
     return session.run(
         None, data if isinstance(data, dict) else dict(zip(names, keras.tree.flatten(data), strict=True))

@@ -107,3 +107,13 @@ def test_a_scratch_graph_captures_eager_tensors():
         y = tf.identity(table)
     ((outer, inner),) = graph.captures
     assert outer is table and inner is y.op.inputs[0]
+
+
+def test_a_substitute_takes_an_operations_place_while_tracing():
+    @tf.function
+    def function(x):
+        with _internals.substituting({"Neg": lambda op: -(op.inputs[0] * 10), "Abs": lambda op: None}):
+            changed = tf.abs(tf.negative(x))
+        return changed, tf.negative(x)
+
+    assert [float(y) for y in function(tf.constant(2.0))] == [20, -2]

@@ -1,7 +1,8 @@
 """Every hook into Keras and TensorFlow that is not documented API. tests/test_internals.py pins them."""
 
+import contextlib
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -123,6 +124,24 @@ def frozen_graph(function: Any) -> tuple[Any, list[str], list[str]]:
     """A concrete function as a GraphDef with constant weights, and its input and output tensors' names."""
     frozen = convert_variables_to_constants_v2(function, lower_control_flow=False, aggressive_inlining=True)
     return frozen.graph.as_graph_def(), [x.name for x in frozen.inputs], [y.name for y in frozen.outputs]
+
+
+@contextlib.contextmanager
+def substituting(substitutes: Mapping[str, Callable[[tf.Operation], tf.Tensor | None]]) -> Iterator[None]:
+    """While this thread traces, the result of each operation of these types is what its function returns, if any."""
+    from tensorflow.python.framework import op_callbacks
+
+    def callback(op_type: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> Any:
+        result = substitutes[op_type](outputs[0].op) if graph is not None and op_type in substitutes else None
+        if result is None:
+            return None
+        return [result if outputs[0].shape.rank is None else tf.ensure_shape(result, outputs[0].shape)]
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
 
 
 def tflite_from_graph(graph_def: tf.compat.v1.GraphDef, inputs: list[tf.TensorSpec], outputs: list[str]) -> bytes:

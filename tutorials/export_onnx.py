@@ -19,9 +19,7 @@ if not (Path("float.h5").exists() and Path("quantized.h5").exists()):  # mnist_c
 report = tfquant.export("quantized.h5", "quantize_results/quantized_model.onnx", data=test[0])
 print(report)
 
-options = onnxruntime.SessionOptions()
-options.add_session_config_entry("session.x64quantprecision", "1")  # Or x86 CPUs without VNNI saturate.
-(logits,) = onnxruntime.InferenceSession(report.path, options).run(None, {"image": test[0]})
+(logits,) = onnxruntime.InferenceSession(report.path).run(None, {"image": test[0]})
 float_report = tfquant.export("float.h5", "quantize_results/float_model.onnx")
 
 print(f"\n{'':24}accuracy  ONNX file")

@@ -83,4 +83,6 @@ def test_overflowing_activations_and_vanishing_constants_are_reported(tmp_path):
     with pytest.warns(TfquantWarning) as caught:
         tfquant.export(dense(1000), tmp_path / "half.onnx", np.full((2, 2), 100.0), float16=True)
     assert "dense: its values reach 2e+05" in str(caught[0].message)
-    assert "dense: a constant of size 1e-09" in str(tfquant.export(dense(1e-9), tmp_path / "half.onnx", float16=True))
+    with pytest.warns(TfquantWarning, match="does not compute what the model does"):
+        report = tfquant.export(dense(1e-9), tmp_path / "half.onnx", float16=True, allow_mismatch=True)
+    assert "dense: a constant of size 1e-09" in str(report)

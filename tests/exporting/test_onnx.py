@@ -1,7 +1,6 @@
 import keras
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from keras import layers as L
 from onnx import numpy_helper
@@ -10,7 +9,7 @@ import tfquant
 from tests.layer_cases import CASES
 from tests.models import as_if_trained, normal, run_onnx, small_cnn, sqnr
 from tests.structure_cases import custom_layer, dicts, lists
-from tfquant import Recipe, Rule, TfquantError, TfquantWarning
+from tfquant import Recipe, Rule, TfquantError
 
 X = normal(64, 8, 8, 1)
 
@@ -26,13 +25,14 @@ def operands(path, layer):
     graph = onnx.load(path).graph
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     producers = {node.output[0]: node for node in graph.node}
+    constants |= {node.output[0]: constants.get(node.input[0]) for node in graph.node if node.op_type == "Cast"}
     (node,) = (node for node in graph.node if node.name.startswith((f"{layer}/Conv", f"{layer}/Gemm")))
     assert {producers[name].op_type for name in node.input} == {"DequantizeLinear"}
     return [[constants.get(name) for name in producers[name].input] for name in node.input]
 
 
 def test_the_file_holds_the_trained_integers_and_scales(quantized, tmp_path):
-    report = tfquant.export(quantized, tmp_path / "model.onnx", X, allow_float=False)
+    report = tfquant.export(quantized, tmp_path / "model.onnx", X, allow_float=False, vnni=True)
     (_, x_scale, x_zero), (weights, w_scale, w_zero), (bias, b_scale) = operands(report.path, "conv1")
     entry, wrapper = quantized.get_layer("image_quantizer"), quantized.get_layer("conv1")
     (kernel,), trained_bias = wrapper.quantized_weights(entry.scale.value, False)
@@ -52,7 +52,7 @@ def test_the_file_holds_the_trained_integers_and_scales(quantized, tmp_path):
     [
         ("int8-symmetric", {}, ("int8", "int8"), 127, 17),
         ("w7a8", {"allow_float": False}, ("uint8", "int8"), 63, 17),
-        ("w4a8", {}, ("uint8", "int4"), 8, 21),
+        ("w4a8", {"allow_float": False}, ("uint8", "int4"), 8, 21),
         ("w4a4", {}, ("uint4", "int4"), 8, 21),
         ("w4a4", {"pack": False, "allow_float": False}, ("uint8", "int8"), 8, 17),
         ("w8a16", {}, ("int16", "int8"), 127, 21),
@@ -115,13 +115,6 @@ def test_a_recurrent_layer_stores_integer_weights_and_says_so(tmp_path):
     assert "memory: the weights are stored quantized, but no integer kernel" in str(report)
 
 
-def test_a_mismatch_is_reported_by_name(tmp_path):
-    recipe = Recipe([Rule(activation={"format": "int2", "scale": "power_of_two", "rounding": "half_up"})])
-    model = keras.Sequential([keras.Input((4,)), L.LeakyReLU(name="out")])
-    with pytest.warns(TfquantWarning, match="out: onnxruntime .* does not compute what the model does"):
-        tfquant.export(tfquant.quantize(model, np.ones((4, 4)), recipe), tmp_path / "model.onnx", np.full((4, 4), 0.5))
-
-
 class Unconvertible(keras.Layer):
     def call(self, x):
         return keras.ops.erfinv(keras.ops.tanh(x) / 2)
@@ -159,23 +152,9 @@ def test_wrong_suffixes_and_oversized_models_are_refused(quantized, tmp_path, mo
         tfquant.export(quantized, tmp_path / "model.onnx")
 
 
-@pytest.mark.parametrize("preset", ["int8", "w7a8"])
-def test_saturation_is_reported_exactly_where_a_plain_session_has_it(preset, tmp_path):
-    """With `int8`, that is on x86 without VNNI."""
-    model = keras.Sequential([keras.Input((64,)), L.Dense(16, kernel_initializer="ones")])
-    x = np.linspace(0, 1, 8, dtype="float32")[:, None].repeat(64, 1)
-    quantized = tfquant.quantize(model, x, preset)
-    report = tfquant.export(quantized, tmp_path / "model.onnx", x)
-    (plain,) = onnxruntime.InferenceSession(report.path).run(None, {report.inputs[0]: x})
-    saturates = sqnr(quantized(x), plain) < 40
-    assert ("products saturate" in str(report)) == saturates
-    assert not (saturates and preset == "w7a8")
-
-
 def test_symmetric_products_stay_on_integers(tmp_path):
     report = tfquant.export(tfquant.quantize(small_cnn(), X, "int8-symmetric"), tmp_path / "model.onnx")
     assert {op.op for op in report.float_ops} == {"Relu"}
-    assert "session.qdqisint8allowed=1" in str(report)
 
 
 GRIDS = {

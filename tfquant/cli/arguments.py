@@ -47,6 +47,8 @@ def make_parser() -> ArgumentParser:
     export.add_argument("--opset", type=int)
     export.add_argument("--float16", nargs="*", metavar="OP", help="convert all operations, or those named")
     export.add_argument("--no-pack", dest="pack", action="store_false", help="store 4-bit values in 8-bit tensors")
+    export.add_argument("--vnni", action="store_true", help="no x86 CPU without VNNI will run the file")
+    export.add_argument("--allow-mismatch", action="store_true", help="write a file that is far from its model")
     export.add_argument("--float-bias", action="store_true", help="store biases as float32")
 
     dump = command("dump", output="the folder to write")

@@ -38,7 +38,7 @@ def quantize(arguments: Namespace) -> None:
 def export(arguments: Namespace) -> None:
     model = arguments.model if is_frozen_graph(arguments.model) else _model(arguments, arguments.model)
     names = ("allow_float", "input_type", "output_type", "batch_size", "layout", "opset", "pack", "float_bias", "steps")
-    options = {name: getattr(arguments, name) for name in (*names, "target", "accelerator")}
+    options = {name: getattr(arguments, name) for name in (*names, "target", "accelerator", "vnni", "allow_mismatch")}
     float16 = False if arguments.float16 is None else arguments.float16 or True
     _show(arguments, tfquant.export(model, arguments.output, _data(arguments, model), float16=float16, **options))
 

@@ -1,5 +1,6 @@
 """`export`."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -7,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.data import Batch, batches, generated_batch
-from tfquant.errors import TfquantError, check_choice, warn
+from tfquant.errors import TfquantError, check_choice
 from tfquant.exporting.frozen import write_frozen
 from tfquant.exporting.job import Artifact, InterfaceTypes, Options
 from tfquant.exporting.onnx import write_onnx
@@ -20,9 +22,9 @@ from tfquant.exporting.report import ExportReport, describe_float_ops
 from tfquant.exporting.source import Source
 from tfquant.exporting.target import Target, with_files
 from tfquant.exporting.tflite import write_tflite
-from tfquant.exporting.verification import GENERATED_SAMPLES, Function, verify
+from tfquant.exporting.verification import GENERATED_SAMPLES, NUDGES, Function, verify
 from tfquant.files import PathLike, protect, replacing
-from tfquant.graph import Copier, Graph, Note, example_for, quantizers_in, read_record, trace
+from tfquant.graph import Copier, Graph, example_for, quantizers_in, read_record, trace
 from tfquant.graph.target import TARGETS
 from tfquant.layers import Quantizer
 from tfquant.loading import as_model
@@ -39,9 +41,6 @@ WRITERS: dict[str, Callable[[Source, Options], Artifact]] = {
 MAX_WEIGHT_BYTES = 2**31 - 1
 """All three kinds of file are one buffer with 32-bit offsets."""
 
-MISMATCH_DB = 20
-"""Below this SQNR against the Keras model, an output is reported as a mismatch."""
-
 
 @quiet()
 def export(
@@ -52,6 +51,7 @@ def export(
     target: str | None = None,
     accelerator: str | None = None,
     allow_float: bool = True,
+    allow_mismatch: bool = False,
     input_type: Any = "float32",
     output_type: Any = "float32",
     batch_size: int | None = None,
@@ -60,6 +60,7 @@ def export(
     float16: bool | Sequence[str] = False,
     pack: bool = True,
     float_bias: bool = False,
+    vnni: bool = False,
     steps: int | None = None,
 ) -> ExportReport:
     """Writes a model to a file, runs the file against the model, and reports the gap and what stays in float.
@@ -72,13 +73,15 @@ def export(
         target: The runtime or chip to write and check the file for. The default is the recipe's.
         accelerator: The NPU to compile for, where the target has several.
         allow_float: If false, an operation that would run in float is an error.
+        allow_mismatch: If true, a file that is far from its model is written all the same, with a warning.
         input_type, output_type: "float32", "int8", "uint8" or "int16", or a dict of those by name.
         batch_size: Fixes the batch dimension.
         layout: "NCHW" gives an ONNX file channels-first image inputs.
         opset: The ONNX opset. The default is 17, or what the model's formats need.
         float16: For float models: True converts every operation, a list only those named.
-        pack: If false, 4-bit values are stored in 8-bit tensors, for which onnxruntime has integer kernels.
+        pack: If false, 4-bit values are stored in 8-bit tensors.
         float_bias: Stores the rounded biases as float32, for runtimes that do not dequantize int32.
+        vnni: Promises that no x86 CPU without VNNI will run the ONNX file, so that 8-bit weights can stay signed.
         steps: The most batches to take from `data`.
     """
     path = Path(path)
@@ -86,11 +89,11 @@ def export(
     check_choice("file type", path.suffix.lower(), [*WRITERS, *_native_targets()])
     check_choice("target", target, filter(None, TARGETS) if target else [target])
     types = (_type_names(input_type), _type_names(output_type))
-    options = Options(*types, batch_size, str(layout).upper(), opset, float16, pack, float_bias, accelerator)
+    options = Options(*types, batch_size, str(layout).upper(), opset, float16, pack, float_bias, accelerator, vnni)
     if not is_frozen_graph(model):
-        artifact, reference, stream = _convert_model(model, path.suffix.lower(), target, options, data, steps)
+        artifact, reference, stream, variants = _convert_model(model, path.suffix.lower(), target, options, data, steps)
     elif path.suffix.lower() == ".onnx":
-        artifact, reference, stream = convert_frozen(Path(model), options, data, steps)
+        (artifact, reference, stream), variants = convert_frozen(Path(model), options, data, steps), []
     else:
         raise TfquantError(f"A frozen graph converts to .onnx only. For {path.suffix}, give the Keras model.")
     if artifact.all_float and not allow_float:
@@ -101,12 +104,7 @@ def export(
             "Replace those layers, quantize them with a rule, or allow float."
         )
 
-    gaps = verify(artifact, reference, stream)
-    notes = artifact.notes
-    for name, gap in gaps.items():
-        if gap.sqnr < MISMATCH_DB:
-            notes.append(Note(name, f"{artifact.runtime} does not compute what the model does: {gap}"))
-            warn(str(notes[-1]))
+    gaps = verify(artifact, reference, stream, variants, allow_mismatch)
     with replacing(path) as draft:
         draft.write_bytes(artifact.content)
     return ExportReport(
@@ -119,7 +117,7 @@ def export(
         gaps=gaps,
         generated_inputs=data is None,
         float_ops=[] if artifact.all_float else artifact.float_ops,
-        notes=notes,
+        notes=artifact.notes,
         all_float=artifact.all_float,
         missing_in_migraphx=artifact.missing_in_migraphx,
         findings=artifact.findings,
@@ -128,8 +126,8 @@ def export(
 
 def _convert_model(
     model: Any, suffix: str, target: str | None, options: Options, data: Any, steps: int | None
-) -> tuple[Artifact, Function, Iterator[Batch]]:
-    """The file, the model as a function to check it against, and the batches to check it on."""
+) -> tuple[Artifact, Function, Iterator[Batch], list[Function]]:
+    """The file, and the other arguments of `verify`."""
     model = as_model(model)
     chosen = with_files(TARGETS[target] if target else read_record(model).target)
     if suffix not in (*WRITERS, *chosen.writers):
@@ -145,10 +143,7 @@ def _convert_model(
     artifact.notes[:0] = [*source.record.notes, *source.graph.notes]
     if not source.roundings:
         artifact.all_float = "the model is not quantized"
-    reference = tf.function(lambda *inputs: source.graph.run(inputs), source.signature(None), autograph=False)
-    # Traced ahead of the calls, or a fifth export in one process makes TensorFlow warn of retracing.
-    traced = reference.get_concrete_function()
-    return artifact, lambda inputs: traced(*inputs), stream
+    return artifact, source.run, stream, [functools.partial(source.run, nudge=nudge) for nudge in NUDGES]
 
 
 def _native_targets() -> dict[str, Target]:
@@ -182,6 +177,13 @@ def _check_exportable(model: keras.Model) -> None:
             f"The model is not calibrated: {missing[0]} and {len(missing) - 1} more have no range. "
             "Pass data to quantize, or call tfquant.calibrate or fit first."
         )
+    for variable in model.weights:
+        values = np.asarray(tf.cast(variable, tf.float32) if "float" in variable.dtype else 0)
+        if np.isnan(values).any() or (variable.trainable and np.isinf(values).any()):  # A fixed mask may hold -inf.
+            raise TfquantError(
+                f"{variable.path} holds NaN or infinity, so the model has diverged. "
+                "Go back to earlier weights, and train with a lower learning rate."
+            )
     # Quantized weights take at least a byte each here, since they are packed last.
     size = model.count_params() * (1 if quantizers_in(model) else 4) if model.built else 0
     if size > MAX_WEIGHT_BYTES:

@@ -28,6 +28,7 @@ class Options:
     pack: bool = True
     float_bias: bool = False
     accelerator: str | None = None
+    vnni: bool = False
 
     def __post_init__(self) -> None:
         for name, types in (("input_type", self.input_type), ("output_type", self.output_type)):

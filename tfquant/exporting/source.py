@@ -1,9 +1,10 @@
 """A Keras model as the exporters see it: a function, its grids, and its quantized constants."""
 
 import contextlib
+import functools
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,12 +12,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfquant import _internals
 from tfquant.data import input_names
 from tfquant.errors import TfquantError
 from tfquant.exporting.target import Target, with_files
 from tfquant.graph import Annotations, Graph, Node, Record, annotate
-from tfquant.layers import Grid, Quantizer, intercept
+from tfquant.graph.graph import Tensor
+from tfquant.layers import Grid, Quantizer, QuantizeWrapper, intercept
 
+_SEED = "seed_generator_state"
 _SCOPE = re.compile(r"tfq(\d+)_")
 
 
@@ -33,6 +37,7 @@ class Rounding:
 
 
 Marker = Callable[[Rounding, tf.Tensor], tf.Tensor]
+Weights = tuple[list[tf.Tensor], tf.Tensor | None]
 
 
 @dataclass
@@ -42,6 +47,10 @@ class Source:
     graph: Graph
     record: Record
     sample: list[np.ndarray]
+    _weights: dict[Node, Weights] = field(default_factory=dict)
+    """Each wrapper's weights and bias as they are deployed. They are folded and rounded once, in `roundings`."""
+    _scope: keras.StatelessScope = field(default_factory=keras.StatelessScope)
+    """Takes the changes to variables, such as seeds, so that the caller's model keeps its own."""
 
     @property
     def target(self) -> Target:
@@ -75,28 +84,85 @@ class Source:
 
         def note(node: Node, quantizer: Quantizer, x: tf.Tensor, grid: Grid, site: int) -> tf.Tensor:
             rounded, is_constant = grid.round(x), quantizer.role != "activation"
-            scale, zero_point = (
-                None if value is None else np.asarray(value) for value in (grid.scale, grid.zero_point)
-            )
+            scale, zero_point = (None if part is None else np.asarray(part) for part in (grid.scale, grid.zero_point))
             layer = quantizer.sources[site][0] if quantizer.sources else node.name
             grid = grid._replace(scale=scale, zero_point=zero_point)
-            found[node, quantizer] = Rounding(layer, node, quantizer, grid, rounded.numpy() if is_constant else None)
+            found[node, quantizer] = Rounding(
+                layer, node, quantizer, grid, np.asarray(rounded) if is_constant else None
+            )
             return rounded
 
+        def run(node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
+            with intercept(functools.partial(note, node)):
+                if isinstance(node.layer, QuantizeWrapper):
+                    self._weights[node] = node.layer.quantized_weights(kwargs.get("input_scale"), False)
+                return self._run_node(node, args, kwargs)
+
         rows = [x[: spec.shape[0] or 1] for x, spec in zip(self.sample, self.graph.flat_inputs, strict=True)]
-        self._run(rows, note)
+        with self._scope:
+            self.graph.run(rows, run)
         return found
 
-    def call(self, inputs: list[tf.Tensor], mark: Marker) -> list[tf.Tensor]:
-        """Traces the outputs, with `mark(rounding, x)` in place of each quantizer. Read `roundings` first."""
-        roundings = self.roundings
-        with _inlined():
-            outputs = self._run(inputs, lambda node, quantizer, x, grid, site: mark(roundings[node, quantizer], x))
-        for op in inputs[0].graph.get_operations():
-            if op.type.startswith("Assign"):
+    def run(self, inputs: Sequence[np.ndarray], nudge: float = 0.0) -> list[tf.Tensor]:
+        """The model's outputs. A `nudge` shifts each activation before it is rounded, by that share of its range."""
+
+        def nudged(quantizer: Quantizer, x: tf.Tensor, grid: Grid, site: int) -> tf.Tensor:
+            rounded = grid.round(x)
+            if quantizer.role != "activation":
+                return rounded
+            return grid.round(x + nudge * tf.reduce_max(tf.abs(rounded)))
+
+        with self._scope, intercept(nudged) if nudge else contextlib.nullcontext():
+            return self.graph.run(inputs, self._run_node)
+
+    def call(
+        self, inputs: list[tf.Tensor], mark: Marker, remark: Marker | None = None, *, may_draw: bool = False
+    ) -> list[tf.Tensor]:
+        """Traces the outputs, with `mark(rounding, x)` in place of each quantizer. Read `roundings` first.
+
+        `remark` gets each result that is on a grid because its layer only moves values. Variables become constants.
+        """
+        roundings, numbers = self.roundings, {node: number for number, node in enumerate(self.graph.nodes)}
+        with tf.init_scope():
+            variables = {id(each): each for node in self.graph.nodes for each in node.layer.variables}
+            values = {key: tf.convert_to_tensor(variable.value) for key, variable in variables.items()}
+
+        def run(node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
+            def marked(quantizer: Quantizer, x: tf.Tensor, *_: object) -> tf.Tensor:
+                return mark(roundings[node, quantizer], x) if (node, quantizer) in roundings else x
+
+            # Converters keep scopes in their names, and a number survives where a Keras name is mangled.
+            with tf.name_scope(f"tfq{numbers[node]}_"), intercept(marked):
+                weights = self._weights.get(node)
+                if weights:
+                    kernels = map(marked, node.layer.weight_quantizers, weights[0])
+                    weights = list(kernels), marked(node.layer.bias_quantizer, weights[1])
+                outputs = self._run_node(node, args, kwargs, weights)
+                if remark and not isinstance(node.layer, Quantizer):
+                    outputs = list(map(remarked, node.outputs, keras.tree.flatten(outputs)))
+            for variable in node.layer.variables:
+                if scope.get_current_value(variable) is not values[id(variable)] and variable.name != _SEED:
+                    raise TfquantError(
+                        f"{node.name} changes its state at inference, which an exported file cannot. "
+                        "Build it without training=True, and pass any state as an input."
+                    )
+            return outputs
+
+        def remarked(tensor: Tensor, x: tf.Tensor) -> tf.Tensor:
+            if remark is None or not (rounders := self.annotations.rounders.get(tensor)):
+                return x
+            y = remark(roundings[rounders[0], rounders[0].layer], x)
+            _internals.set_mask(y, _internals.get_mask(x))
+            return y
+
+        _allow_any_name(inputs[0].graph)
+        with _inlined(), keras.StatelessScope([(variables[key], value) for key, value in values.items()]) as scope:
+            outputs = self.graph.run(inputs, run)
+        for op in () if may_draw else inputs[0].graph.get_operations():
+            if op.type.startswith(("StatelessRandom", "StatelessMultinomial")):
                 raise TfquantError(
-                    f"{self.layer_of(op.name) or op.name} changes its state at inference, which an exported file "
-                    "cannot. Build it without training=True or stateful=True, and pass any state as an input."
+                    f"{self.layer_of(op.name)} changes its state to draw random numbers, which this kind of file "
+                    "cannot. Pass the noise as an input, or export to .onnx."
                 )
         return outputs
 
@@ -107,15 +173,15 @@ class Source:
             return None
         return self.graph.nodes[int(match[1])].sources[-1]
 
-    def _run(self, inputs: list[Any], interceptor: Callable[..., tf.Tensor]) -> list[tf.Tensor]:
-        numbers = {node: number for number, node in enumerate(self.graph.nodes)}
+    def _run_node(self, node: Node, args: tuple, kwargs: dict[str, Any], weights: Weights | None = None) -> Any:
+        weights = weights or self._weights.get(node)
+        return node.run(args, {**kwargs, "deployed": lambda: weights} if weights else kwargs)
 
-        def run(node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
-            # Converters keep scopes in their names, and a number survives where a Keras name is mangled.
-            with tf.name_scope(f"tfq{numbers[node]}_"), intercept(lambda *given: interceptor(node, *given)):
-                return node.run(args, kwargs)
 
-        return self.graph.run(inputs, run)
+def _allow_any_name(graph: tf.Graph) -> None:
+    """Keras opens a scope with each layer's name, and a graph takes no spaces or accents there."""
+    name_scope = graph.name_scope
+    graph.name_scope = lambda name: name_scope(name and re.sub(r"[^\w./>-]", "_", name, flags=re.ASCII))
 
 
 @contextlib.contextmanager

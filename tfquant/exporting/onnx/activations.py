@@ -12,6 +12,7 @@ import onnx_ir as ir
 from tfquant.exporting.onnx.edits import (
     DQ,
     RESHAPES,
+    Operand,
     Q,
     add,
     append,
@@ -21,6 +22,7 @@ from tfquant.exporting.onnx.edits import (
     is_constant,
     producer,
     readers,
+    replace,
     rewire,
 )
 from tfquant.exporting.onnx.storage import container_for, scale_of, zero_point_of
@@ -31,9 +33,12 @@ Parameters = Sequence[ir.Value | None]
 
 MOVES = (
     *RESHAPES,
-    *("MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "Slice", "Gather", "GatherElements", "Split", "Tile"),
-    *("Expand", "DepthToSpace", "SpaceToDepth", "Pad", "Resize", "Concat"),
+    *("MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "Slice", "Gather", "GatherElements", "GatherND"),
+    *("Split", "Tile", "Expand", "DepthToSpace", "SpaceToDepth", "Pad", "Resize", "Concat"),
 )
+ON_GRID = 0.5
+"""Added to a marker's number where the annotations say that the tensor is on that grid already."""
+
 _JOINS = ("Concat", "Max", "Min")
 _BYTES = (np.int8, np.uint8)
 
@@ -46,14 +51,15 @@ def set_grids(graph: ir.Graph, marked: Sequence[Rounding], pack: bool) -> dict[i
     parameters: dict[object, Parameters] = {}
     quantizing = {}
     for node in find(graph, Q, DQ):
-        rounding = marked[round(float(array(node.inputs[1]))) - 1]
+        number = float(array(node.inputs[1]))
+        rounding = marked[int(number) - 1]
         scale, zero_point = scale_of(rounding), zero_point_of(rounding, container_for(rounding, pack))
         key = (float(scale), float(zero_point), rounding.grid.format)
         if key not in parameters:
             parameters[key] = constant(graph, scale), constant(graph, zero_point)
         rewire(node, node.inputs[0], *parameters[key])
         node.attributes.clear()
-        if node.op_type == Q:
+        if node.op_type == Q and number % 1 != ON_GRID:
             quantizing[node] = rounding
             if not getattr(rounding.grid.format, "saturate", True):
                 node.attributes.add(ir.AttrInt64("saturate", 0))
@@ -61,18 +67,22 @@ def set_grids(graph: ir.Graph, marked: Sequence[Rounding], pack: bool) -> dict[i
 
 
 def spread_grids(graph: ir.Graph, *, for_cpu: bool) -> None:
-    """Puts a Q/DQ pair on both sides of each operation that only moves values.
+    """Puts a Q/DQ pair on both sides of each move inside a layer, such as a transpose before a product.
 
     `for_cpu` also does what onnxruntime needs to stay on integers, and an accelerator's compiler does not expect.
     """
     _spread_backward(graph, (*RESHAPES, "Relu", "Clip", "Pad") if for_cpu else RESHAPES)
-    _spread_forward(graph, for_cpu)
+    _fold_pads(graph)
+    _spread_forward(graph)
     if for_cpu:
-        _clip_integers(graph)
-        _quantize_scalars(graph)
-    for node in find(graph, "Shape"):
-        if source := producer(node.inputs[0], DQ):
-            rewire(node, source.inputs[0])
+        _move_integers(graph)
+        for node in find(graph, "Shape", "ArgMax", "ArgMin"):
+            source = producer(node.inputs[0], DQ)
+            if source and _type(source.inputs[1:]) in _BYTES:
+                rewire(node, source.inputs[0])
+    for node in find(graph, Q):
+        if (source := producer(node.inputs[0], DQ)) and source.inputs[1:] == node.inputs[1:]:
+            replace(node.outputs[0], source.inputs[0])
 
 
 def clip_to_formats(graph: ir.Graph, quantizing: dict[ir.Node, Rounding], pack: bool) -> None:
@@ -93,75 +103,101 @@ def clip_to_formats(graph: ir.Graph, quantizing: dict[ir.Node, Rounding], pack: 
 def _spread_backward(graph: ir.Graph, through: tuple[str, ...]) -> None:
     for node in find(graph, Q):
         x, *grid = node.inputs
-        while _is_integer(grid) and len(readers(x)) == 1 and (move := producer(x, *through)):
+        while _type(grid) and len(readers(x)) == 1 and (move := producer(x, *through)):
             x = move.inputs[0]
-            if producer(x, DQ) or is_constant(x):
+            if producer(x, DQ) or is_constant(x) or not _keeps_grid(move):
                 break
             if not producer(x, *through) or len(readers(x)) > 1:
                 rewire(move, add(graph, DQ, add(graph, Q, x, *grid), *grid), *move.inputs[1:])
 
 
-def _spread_forward(graph: ir.Graph, for_cpu: bool) -> None:
+def _spread_forward(graph: ir.Graph) -> None:
     graph.sort()
-    for node in find(graph, *MOVES, *_JOINS, "Relu"):
+    for node in find(graph, *MOVES, "Relu"):
         if not (source := _on_grid(node)):
             continue
         integers, *grid = source.inputs
-        dtype, rest = array(grid[1]).dtype, list(node.inputs[1:])
-        is_table = node.op_type == "Gather" and is_constant(integers)
-        # Signed activations are for GPU runtimes, which want nothing between Q and DQ.
-        is_slow = for_cpu and node.op_type in ("Relu", "Pad") and dtype == np.uint8
-        if is_slow or (is_table and dtype in _BYTES):
-            # onnxruntime would do these in float, so they work on the integers themselves.
-            if node.op_type == "Relu":
-                node.op_type, rest = "Clip", [grid[1]]
-            elif node.op_type == "Pad":
-                rest[1:2] = [grid[1]]
-            rewire(node, integers, *rest)
-            append(node.outputs[0], DQ, *grid)
-        elif not is_constant(integers):
+        if node.op_type == "Gather" and _is_stored(integers) and _type(grid) in _BYTES:
+            _before(source, node, *node.inputs[1:])  # Only the rows that are looked up get dequantized.
+        elif not _is_stored(integers):
             for y in node.outputs:
-                if not all(reader and reader.op_type == Q for reader in readers(y)):
+                if not _is_rounded(y, grid):
                     append(append(y, Q, *grid), DQ, *grid)
 
 
-def _clip_integers(graph: ir.Graph) -> None:
-    """A ReLU6 that its grid does not absorb clips the integers, between the steps that its limits round to."""
-    for node in find(graph, "Clip"):
-        if not (source := _on_grid(node)) or not all(map(is_constant, node.inputs[1:])):
+def _move_integers(graph: ir.Graph) -> None:
+    """onnxruntime would do these in float between their pairs, so they work on the integers themselves."""
+    graph.sort()
+    for node in find(graph, "Relu", "Clip", "Pad", "GatherND", "SpaceToDepth", "Max", "Min", "Concat"):
+        source = _on_grid(node)
+        if not source or _type(grid := source.inputs[1:]) != np.uint8:  # Signed files keep their pairs, for GPUs.
             continue
-        grid = source.inputs[1:]
-        scale, zero_point = map(array, grid)
-        is_rounded = all(each and each.op_type == Q and each.inputs[1:] == grid for each in readers(node.outputs[0]))
-        if is_rounded and zero_point.dtype == np.uint8:
+        if node.op_type == "Relu":
+            node.op_type = "Clip"
+            _before(source, node, grid[1])
+        elif node.op_type == "Pad":
+            _before(source, node, node.inputs[1], grid[1], *node.inputs[3:])
+        elif node.op_type in _JOINS:
+            _before(source, node, *(each.inputs[0] for x in node.inputs[1:] if (each := producer(x, DQ))))
+        elif node.op_type != "Clip":
+            _before(source, node, *node.inputs[1:])
+        elif _is_rounded(node.outputs[0], grid):
+            # A ReLU6 that its grid does not absorb clips between the steps that its limits round to.
+            scale, zero_point = map(array, grid)
             steps = (np.clip(np.rint(array(x) / scale) + zero_point, 0, 255).astype(np.uint8) for x in node.inputs[1:])
-            rewire(node, source.inputs[0], *steps)
-            append(node.outputs[0], DQ, *grid)
+            _before(source, node, *steps)
+
+
+def _before(source: ir.Node, node: ir.Node, *arguments: Operand) -> None:
+    """Swaps a DequantizeLinear and the operation after it."""
+    integers, *grid = source.inputs
+    rewire(node, integers, *arguments)
+    append(node.outputs[0], DQ, *grid)
+
+
+def _fold_pads(graph: ir.Graph) -> None:
+    """A convolution pads with zeros by itself."""
+    for node in find(graph, "Conv"):
+        x, grid = node.inputs[0], None
+        if (after := producer(x, DQ)) and (rounding := producer(after.inputs[0], Q)):
+            x, grid = rounding.inputs[0], after.inputs[1:]
+        pad = producer(x, "Pad")
+        if not pad or pad.attributes.get_string("mode", "constant") != "constant" or not _keeps_grid(pad):
+            continue
+        source, widths = _on_grid(pad), array(pad.inputs[1]).reshape(2, -1)
+        is_explicit = node.attributes.get_string("auto_pad", "NOTSET") == "NOTSET"
+        is_spatial = widths.size and widths.min() >= 0 and not widths[:, :2].any()
+        if is_explicit and is_spatial and (grid is None or (source and source.inputs[1:] == grid)):
+            pads = widths[:, 2:].ravel() + node.attributes.get_ints("pads", 0)
+            node.attributes.add(ir.AttrInt64s("pads", pads.tolist()))
+            rewire(node, pad.inputs[0], *node.inputs[1:])
+
+
+def _keeps_grid(node: ir.Node) -> bool:
+    if node.op_type == "Resize":
+        return node.attributes.get_string("mode", "nearest") == "nearest"
+    if node.op_type == "Clip":
+        return all(map(is_constant, node.inputs[1:]))
+    return node.op_type != "Pad" or not any(x and array(x).tolist() != 0 for x in node.inputs[2:3])
 
 
 def _on_grid(node: ir.Node) -> ir.Node | None:
-    """The DequantizeLinear before an operation, if the operation's output is on that grid too."""
-    if node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") != "nearest":
-        return None
-    if node.op_type == "Pad" and any(x and array(x).tolist() != 0 for x in node.inputs[2:3]):
-        return None
+    """The DequantizeLinear before a move, if the move's output is on that grid too."""
     first, *others = (producer(x, DQ) for x in (node.inputs if node.op_type in _JOINS else node.inputs[:1]))
     is_shared = first and all(other and other.inputs[1:] == first.inputs[1:] for other in others)
-    return first if first and is_shared and _is_integer(first.inputs[1:]) else None
+    return first if first and is_shared and _keeps_grid(node) and _type(first.inputs[1:]) else None
 
 
-def _quantize_scalars(graph: ir.Graph) -> None:
-    """An integer Add or Mul needs two quantized operands, and any scalar is one step of its own scale."""
-    for node in find(graph, "Add", "Mul"):
-        x, scalar = sorted(node.inputs, key=is_constant)
-        value, source = array(scalar), producer(x, DQ)
-        if value.size != 1 or not value.item() or not source or len(source.inputs) < 3:
-            continue
-        if (dtype := array(source.inputs[2]).dtype) in _BYTES:
-            steps, zero_point = (1, 0) if value.item() > 0 else (0, 1)
-            parts = np.full(value.shape, steps, dtype), np.float32(abs(value.item())), np.array(zero_point, dtype)
-            rewire(node, x, add(graph, DQ, *parts))
+def _is_rounded(x: ir.Value, grid: Parameters) -> bool:
+    return all(reader and reader.op_type == Q and reader.inputs[1:] == tuple(grid) for reader in readers(x))
 
 
-def _is_integer(grid: Parameters) -> bool:
-    return len(grid) == 2 and array(grid[1]).ndim == 0 and array(grid[1]).dtype in (*_BYTES, np.int16, np.uint16)
+def _is_stored(x: ir.Value | None) -> bool:
+    return is_constant(cast.inputs[0] if (cast := producer(x, "Cast")) else x)
+
+
+def _type(grid: Parameters) -> type | None:
+    """The type of the integers, if the grid has one scale and runtimes can move that type."""
+    if len(grid) < 2 or array(grid[1]).ndim:
+        return None
+    return next((dtype for dtype in (*_BYTES, np.int16, np.uint16) if array(grid[1]).dtype == dtype), None)

@@ -3,7 +3,6 @@
 They pass through tf2onnx as inputs, so that it neither folds nor copies them, and are filled in here.
 """
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -11,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from tfquant.exporting.onnx import edits
-from tfquant.exporting.onnx.edits import DQ, RESHAPES, add, array, find, producer, readers, replace, rewire
+from tfquant.exporting.onnx.edits import DQ, RESHAPES, add, find, producer, readers, replace, rewire
+from tfquant.exporting.onnx.folding import fix_reshapes, reshaped
 from tfquant.exporting.onnx.storage import container_for, scale_of, stored_values, zero_point_of
 from tfquant.exporting.source import Rounding
 
@@ -39,9 +39,10 @@ def fill_constants(graph: ir.Graph, roundings: Mapping[str, Rounding], pack: boo
     for node in find(graph, *RESHAPES):
         if node.inputs[0] in constants and all(map(edits.is_constant, node.inputs[1:])):
             rounding, *arrays = constants[node.inputs[0]]
-            constants[node.outputs[0]] = _Constant(rounding, *(_reshaped(node, each) for each in arrays))
+            constants[node.outputs[0]] = _Constant(rounding, *(reshaped(node, each) for each in arrays))
     _use_gemm(graph, constants)
     _fuse_biases(graph, constants)
+    fix_reshapes(graph)
     for tensor, constant in reversed(constants.items()):  # The last layout first, which frees the earlier ones.
         if not tensor or not (tensor.uses() or tensor.is_graph_output()):
             continue
@@ -50,22 +51,6 @@ def fill_constants(graph: ir.Graph, roundings: Mapping[str, Rounding], pack: boo
             replace(tensor, edits.constant(graph, real))
         else:
             replace(tensor, _dequantized(graph, constant, pack))
-
-
-def _reshaped(node: ir.Node, values: np.ndarray) -> np.ndarray:
-    argument = tuple(array(node.inputs[1])) if len(node.inputs) > 1 else None
-    match node.op_type:
-        case "Transpose":
-            return values.transpose(node.attributes.get_ints("perm"))
-        case "Reshape":
-            return values.reshape([size or values.shape[axis] for axis, size in enumerate(argument or ())])
-        case "Squeeze":
-            return values.squeeze(argument)
-        case "Unsqueeze":
-            return np.expand_dims(values, argument or ())
-        case "Flatten":
-            return values.reshape(math.prod(values.shape[: node.attributes.get_int("axis", 1)]), -1)
-    return values
 
 
 def _use_gemm(graph: ir.Graph, constants: _Constants) -> None:

@@ -9,6 +9,7 @@ Operand = ir.Value | np.ndarray | np.generic | list[int] | None
 """A tensor, or the values of a new constant."""
 
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
+SIZES = "sizes"
 RESHAPES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity")
 
 
@@ -36,6 +37,11 @@ def array(x: ir.Value | None) -> np.ndarray:
     return x.const_value.numpy() if x and x.const_value is not None else np.empty(0)
 
 
+def sizes(x: ir.Value | None) -> list[int] | None:
+    """A tensor's shape, with -1 for an open size. None if its rank is unknown, as for most that an edit has added."""
+    return None if x is None else list(x.const_value.shape.numpy()) if x.const_value is not None else x.meta.get(SIZES)
+
+
 def constant(graph: ir.Graph, values: Operand) -> ir.Value:
     x = ir.Value(const_value=ir.tensor(np.asarray(values)))
     x.name = f"constant_{id(x)}"
@@ -44,6 +50,7 @@ def constant(graph: ir.Graph, values: Operand) -> ir.Value:
 
 
 def add(graph: ir.Graph, op_type: str, *inputs: Operand, name: str | None = "", **attributes: object) -> ir.Value:
+    """Attributes that are None are left out."""
     node = ir.node(op_type, [], attributes, graph=graph, name=name)
     rewire(node, *inputs)
     return node.outputs[0]
@@ -72,6 +79,8 @@ def replace(old: ir.Value, new: ir.Value | None, uses: Collection[tuple[ir.Node,
     """What read `old` reads `new`, as a graph's output too."""
     for node, index in old.uses() if uses is None else uses:
         node.replace_input_with(index, new)
+    if new and uses is None and new.meta.get(SIZES) is None:
+        new.meta[SIZES] = sizes(old)
     if old.is_graph_output():
         replace_output(old, new)
     _prune(old)

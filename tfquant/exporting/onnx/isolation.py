@@ -1,7 +1,7 @@
 """Float8 and 4-bit activations exist only between a QuantizeLinear and its DequantizeLinear.
 
-tf2onnx and onnxruntime put slices and pools there too, and fuse the pairs into kernels, as they do for bytes. Few
-operations take these types, so the file would not load.
+onnxruntime puts slices and pools there too, and fuses the pairs into kernels, as it does for bytes. Few operations
+take these types, so the file would not load.
 """
 
 import onnx_ir as ir
@@ -17,14 +17,12 @@ from tfquant.exporting.onnx.edits import (
     is_constant,
     producer,
     readers,
-    replace,
     rewire,
 )
 
 
 def isolate_narrow_types(graph: ir.Graph) -> None:
-    """Takes out what tf2onnx put into the pairs, and keeps onnxruntime from doing the same with a Sum of one term."""
-    _pair_up(graph)
+    """A Sum of one term keeps onnxruntime from moving or fusing the pairs."""
     for node in _narrow_nodes(graph, Q):
         # It merges a Clip or a Relu into any Q without a look at the type.
         if producer(node.inputs[0], *MOVES, "Clip", "Relu") or _would_fuse(node):
@@ -53,14 +51,3 @@ def _would_fuse(node: ir.Node) -> bool:
 
 def _is_packed_weight(node: ir.Node | None) -> bool:
     return node is not None and is_constant(node.inputs[0]) and "int4" in _type(node)
-
-
-def _pair_up(graph: ir.Graph) -> None:
-    """Turns Q, moves, DQ into moves, Q, DQ."""
-    saturates = {}
-    for node in _narrow_nodes(graph, Q):
-        saturates[node.inputs[2]] = node.attributes.get_int("saturate", 1)
-        replace(node.outputs[0], node.inputs[0])
-    for node in _narrow_nodes(graph, DQ):
-        if node.inputs[2] in saturates:  # The others are weights.
-            rewire(node, add(graph, Q, *node.inputs, saturate=saturates[node.inputs[2]]), *node.inputs[1:])

@@ -1,5 +1,6 @@
 """Loading a file in onnxruntime, and seeing what really runs in float there."""
 
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,12 +15,15 @@ from tfquant.exporting.job import Artifact, FloatOp, from_integers, to_integers
 from tfquant.exporting.onnx.conversion import tidy
 from tfquant.exporting.onnx.edits import DQ, RESHAPES, Q
 
-# Session settings for x86, which do not work together. Without VNNI, uint8 × int8 products saturate unless the
-# first is on. Without the second, some operations on int8 activations run in float.
-EXACT_PRODUCTS, SIGNED_KERNELS = "session.x64quantprecision", "session.qdqisint8allowed"
+EXACT_PRODUCTS = "session.x64quantprecision"
+"""Gives any x86 CPU the results of one with VNNI."""
 
-_NO_ARITHMETIC = {Q, DQ, *RESHAPES, "Shape", "Size", "Cast"}
+NO_INTEGER_KERNELS = "session.disable_quant_qdq"
+"""Computes each operator as ONNX defines it."""
+
+_NO_ARITHMETIC = {Q, DQ, *RESHAPES, "Shape", "Size", "Cast", "ReorderInput", "ReorderOutput"}
 _INTEGER_RESULTS = {Q, "Shape", "Size", "ArgMax", "ArgMin", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+_KEY = re.compile(r"/[A-Za-z0-9]+_\d+|(?<![A-Za-z0-9])t\d+")
 
 
 def as_artifact(
@@ -28,32 +32,32 @@ def as_artifact(
     channels_first: Sequence[str] = (),
     interface: dict[str, dict[str, Any]] | None = None,
     batch_size: int | None = None,
-    settings: Sequence[str] = (EXACT_PRODUCTS,),
+    setting: str | None = None,
 ) -> Artifact:
-    """Checks the file and loads it, with the session `settings` on. Nodes are to be named "layer/operation"."""
+    """Loads the file in a default session, or with one `setting` on. Nodes are to be named "layer/operation"."""
     import onnxruntime
 
     ports = interface or {}
     tidy(model)
-    proto = ir.to_proto(model)
-    proto.graph.ClearField("value_info")  # Edits do not keep the types and shapes of inner tensors up to date.
     for node in model.graph.all_nodes():
         if not node.domain and not onnx.defs.has(node.op_type):
             raise TfquantError(f"{layer_name(node)} uses {node.op_type}, which ONNX does not have. Replace that layer.")
+    layers = {name: layer_name(node) for node in model.graph for name in _keys(node) if "/" in str(node.name)}
+    content = _serialized(model)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    # The higher level only changes layouts, for this machine.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    for setting in settings:
+    if setting:
         options.add_session_config_entry(setting, "1")
     with tempfile.TemporaryDirectory() as folder:
+        # These options only have the session write down what it made of the graph.
         options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+        (path := Path(folder, "model.onnx")).write_bytes(content)  # Given bytes, it would hold two more copies.
         try:
-            content = proto.SerializeToString()
-            onnx.checker.check_model(content)
-            session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+            session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # onnxruntime's errors share no base class.
-            raise TfquantError(f"The ONNX file does not load: {summary(error)}. Nothing was written.") from error
+            layer = next((layers[key] for key in _KEY.findall(str(error)) if key in layers), "that operation")
+            raise TfquantError(f"The ONNX file does not load: {summary(error)}. Replace {layer}.") from error
         optimized = ir.load(options.optimized_model_filepath)
     inputs, outputs = ([str(x.name) for x in side] for side in (model.graph.inputs, model.graph.outputs))
 
@@ -65,21 +69,40 @@ def as_artifact(
         results = zip(outputs, session.run(outputs, feed), strict=True)
         return [from_integers(y, ports[name]) if name in ports else y for name, y in results]
 
-    layers = {name: layer_name(node) for node in model.graph if "/" in str(node.name) for name in names_of(node)}
-
-    def layer_of(node: ir.Node) -> str:
-        """Fused nodes get new names, which hold the old ones."""
-        exact = next((layers[name] for name in names_of(node) if name in layers), None)
-        within = (name for name in layers if "/" in name and name in str(node.name))
-        return exact or layers.get(max(within, key=len, default=""), layer_name(node))
-
-    float_ops = [FloatOp(layer_of(node), node.op_type) for node in float_nodes(optimized.graph)]
+    float_ops = [
+        FloatOp(next((layers[key] for key in _keys(node) if key in layers), layer_name(node)), node.op_type)
+        for node in float_nodes(optimized.graph)
+    ]
     runtime = f"onnxruntime {onnxruntime.__version__}"
     return Artifact(content, runtime, run, inputs, outputs, float_ops, [], batch_size, ports)
 
 
 def names_of(node: ir.Node) -> list[str]:
     return [node.name or "", *(y.name or "" for y in node.outputs)]
+
+
+def _keys(node: ir.Node) -> list[str]:
+    """Fused nodes get new names, which hold an old node's or tensor's."""
+    return [key for name in names_of(node) for key in (name, *_KEY.findall(name))]
+
+
+def _serialized(model: ir.Model) -> bytes:
+    """One weight at a time, since protobuf needs three times a message's size to write it."""
+    weights = list(model.graph.initializers.values())
+    model.graph.initializers.clear()
+    proto = ir.to_proto(model)
+    proto.graph.ClearField("value_info")  # Edits do not keep the types and shapes of inner tensors up to date.
+    parts = [proto.graph.SerializeToString()]
+    for x in weights:
+        model.graph.register_initializer(x)
+        assert x.const_value is not None
+        x.const_value.name = x.name
+        parts.append(onnx.GraphProto(initializer=[ir.to_proto(x.const_value)]).SerializeToString())
+    # Joined messages are one message. A field is its number and kind, its length in groups of 7 bits, and its content.
+    size = sum(map(len, parts))
+    length = [size >> shift & 127 | 128 * (size >> shift > 127) for shift in range(0, size.bit_length(), 7)]
+    proto.ClearField("graph")
+    return b"".join([proto.SerializeToString(), bytes([onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | 2, *length]), *parts])
 
 
 def float_nodes(graph: ir.Graph) -> list[ir.Node]:
@@ -96,7 +119,8 @@ def float_nodes(graph: ir.Graph) -> list[ir.Node]:
         is_float = node.attributes.get_int("to") in kinds if node.op_type == "Cast" else not floats.isdisjoint(values)
         if is_float and node.op_type not in _INTEGER_RESULTS:
             floats.update(node.outputs)
-            if node.op_type not in _NO_ARITHMETIC and "Integer" not in node.op_type:
+            is_fence = node.op_type == "Sum" and len(node.inputs) == 1
+            if node.op_type not in _NO_ARITHMETIC and "Integer" not in node.op_type and not is_fence:
                 found.append(node)
     return found
 

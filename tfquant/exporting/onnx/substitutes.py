@@ -1,0 +1,94 @@
+"""The substitutes for TensorFlow operations that only ONNX needs or can hold."""
+
+import json
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+import tensorflow as tf
+
+from tfquant.exporting.onnx.edits import find
+from tfquant.exporting.substitutes import Substitute, made_by
+
+_CARRIER = "PyFuncStateless"
+"""Never run. It takes any tensors and a text, and tf2onnx copies it as it is."""
+
+
+def onnx_op(
+    op_type: str, inputs: Sequence[tf.Tensor], *results: tf.TensorSpec, domain: str = "", **attributes: object
+) -> list[tf.Tensor]:
+    """An operator of ONNX itself, as a part of the traced graph."""
+    token = json.dumps([op_type, domain, attributes])
+    outputs = tf.raw_ops.PyFuncStateless(input=inputs, token=token, Tout=[spec.dtype for spec in results])
+    return [tf.ensure_shape(y, spec.shape) for y, spec in zip(outputs, results, strict=True)]
+
+
+def unpack_onnx_ops(model: ir.Model) -> None:
+    for graph in model.graphs():
+        for node in find(graph, _CARRIER):
+            node.op_type, node.domain, attributes = json.loads(node.attributes["token"].as_string())
+            node.attributes.clear()
+            node.attributes.update({each.name: each for each in ir.convenience.convert_attributes(attributes)})
+
+
+def _lookup(op: tf.Operation) -> tf.Tensor | None:
+    table, keys, default = op.inputs
+    while tf.is_symbolic_tensor(table):
+        table = next((outer for outer, inner in table.graph.captures if inner is table), None)
+    if table is None:
+        return None
+    with tf.init_scope():
+        entries = tf.raw_ops.LookupTableExportV2(table_handle=table, Tkeys=keys.dtype, Tvalues=default.dtype)
+    rows = np.argsort(entries.keys.numpy())
+    known, values, (otherwise,) = (
+        [item.decode() if isinstance(item, bytes) else item for item in np.ravel(side).tolist()]
+        for side in (entries.keys.numpy()[rows], entries.values.numpy()[rows], tf.get_static_value(default))
+    )
+    key, value = (tf.int64 if x.dtype.is_integer else x.dtype for x in (keys, default))
+    named = {f"keys_{key.name}s": known, f"values_{value.name}s": values, f"default_{value.name}": otherwise}
+    result = tf.TensorSpec(keys.shape, value)
+    return tf.cast(
+        onnx_op("LabelEncoder", [tf.cast(keys, key)], result, domain="ai.onnx.ml", **named)[0], default.dtype
+    )
+
+
+def _spectrum(x: tf.Tensor) -> tf.Tensor | None:
+    """A complex tensor with its real and imaginary parts along a last axis, as ONNX has it."""
+    if pair := made_by(x, "Complex"):
+        return tf.stack(list(pair.inputs), -1)
+    if transform := made_by(x, "RFFT"):
+        signal, length = transform.inputs[0][..., None], int(tf.get_static_value(transform.inputs[1])[0])
+        signal, axes = signal[..., :length, :], [-2]
+    elif transform := made_by(x, "FFT", "IFFT", "FFT2D", "IFFT2D"):
+        signal, axes = _spectrum(transform.inputs[0]), [-2, -3] if transform.type.endswith("2D") else [-2]
+    if not transform or signal is None:
+        return None
+    signal, result = signal[None], tf.TensorSpec([1, *x.shape, 2], signal.dtype)  # Its first axis is the batch.
+    options = {"onesided": int(transform.type == "RFFT"), "inverse": int(transform.type.startswith("I"))}
+    for axis in axes:
+        (signal,) = onnx_op("DFT", [signal], result, axis=signal.shape.rank + axis, **options)
+    return signal[0]
+
+
+def _complex_part(part: Callable[[tf.Tensor], tf.Tensor]) -> Substitute:
+    return lambda op: None if (spectrum := _spectrum(op.inputs[0])) is None else part(spectrum)
+
+
+def _late_bias(op: tf.Operation) -> tf.Tensor | None:
+    """tf2onnx would move the bias into a transposed convolution, and then pad the result with zeros."""
+    x, bias = op.inputs
+    return x + bias if made_by(x, "Conv2DBackpropInput") and op.get_attr("data_format") == b"NHWC" else None
+
+
+ONNX_SUBSTITUTES: dict[str, Substitute] = {
+    "BiasAdd": _late_bias,
+    "LookupTableFindV2": _lookup,
+    "Real": _complex_part(lambda spectrum: spectrum[..., 0]),
+    "Imag": _complex_part(lambda spectrum: spectrum[..., 1]),
+    "ComplexAbs": _complex_part(lambda spectrum: tf.sqrt(tf.reduce_sum(tf.square(spectrum), -1))),
+    # The file draws new numbers in each run, so the seed has no part in it.
+    "StatelessRandomNormalV2": lambda op: tf.random.normal(op.inputs[0], dtype=op.outputs[0].dtype),
+    "StatelessRandomUniformV2": lambda op: tf.random.uniform(op.inputs[0], dtype=op.outputs[0].dtype),
+    "StatelessRandomUniformIntV2": lambda op: tf.random.uniform(op.inputs[0], *op.inputs[-2:], op.outputs[0].dtype),
+    "StatelessMultinomial": lambda op: tf.random.categorical(*op.inputs[:2], op.outputs[0].dtype),
+}
