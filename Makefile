@@ -3,11 +3,15 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 HUB := $(abspath $(VENV))/hub
 
-.PHONY: demo test test-slow
+.PHONY: demo docs test test-slow
 
 demo: $(VENV)/.tutorials
 	mkdir -p demo
 	cd demo && $(BIN)/python ../tutorials/mnist_cnn_ptq.py && $(BIN)/python ../tutorials/export_onnx.py
+
+docs: $(VENV)/.docs
+	PATH="$(BIN):$$PATH" mkdocs build
+	@echo "Open site/index.html in a browser."
 
 test: $(VENV)/.test $(HUB)
 	$(BIN)/ruff check .
