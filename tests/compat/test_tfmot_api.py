@@ -8,7 +8,7 @@ import tfquant
 from tests.models import as_if_trained, normal, small_cnn
 from tfquant import TfquantError, TfquantWarning
 from tfquant.compat import tfmot
-from tfquant.graph import quantizers_in
+from tfquant.graph import quantizers_in, read_record
 from tfquant.registry.config import REGISTRY
 
 api = tfmot.quantization.keras
@@ -178,3 +178,26 @@ def test_refusals():
         annotate(small_cnn())
     with pytest.raises(TfquantError, match="instance of a subclass"):
         annotate(layers.Dense(2), Config)
+
+
+def test_input_and_output_ranges_can_be_fixed_or_removed(tmp_path):
+    x = 3 * np.random.default_rng(0).normal(size=(64, 4)).astype("float32")
+    stack = [keras.layers.Dense(8, "relu"), keras.layers.Dense(4), keras.layers.Reshape((2, 2))]
+    quantized = tfmot.quantize_model(keras.Sequential([keras.Input((4,)), *stack]))
+    tfquant.calibrate(quantized, x)
+    before = quantized(x)
+
+    fixed = tfmot.quantization.keras.fix_input_output_range(quantized, 4, 0, 15, -2, 1.75)
+    fixed.compile("sgd", "mse")
+    fixed.fit(x, np.zeros((64, 2, 2)), verbose=0)
+    np.testing.assert_array_equal(fixed(x), fixed(np.clip(np.rint(x), 0, 15)))
+    assert {-0.25, 0.25} <= set(np.unique(fixed(x))) <= set(np.arange(-2, 2, 0.25))
+    ports = tfquant.export(fixed, tmp_path / "m.onnx", x, input_type="uint8", pack=False).interface
+    assert [(port["scale"], port["zero_point"]) for port in ports.values()] == [(1, 0)]
+
+    tfmot.remove_input_range(quantized).save(tmp_path / "open.keras")
+    unrounded = tfquant.load(tmp_path / "open.keras")
+    assert len(unrounded.layers) == len(quantized.layers) - 1
+    assert read_record(unrounded).recipe == read_record(fixed).recipe == read_record(quantized).recipe
+    np.testing.assert_allclose(unrounded(x), before, atol=0.2)
+    np.testing.assert_array_equal(quantized(x), before)

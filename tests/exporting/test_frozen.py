@@ -64,6 +64,7 @@ def test_a_float_model_is_reported_in_one_line(frozen, tmp_path):
     model, _, report = frozen
     assert report.float_ops == []
     assert "In float: everything, since the model is not quantized\nMIGraphX's parser lacks: nothing" in str(report)
+    assert [(note.layer, "NCHW" in note.text) for note in report.notes] == [("image", True)]
     with pytest.raises(TfquantError, match="not quantized"):
         tfquant.export(model, tmp_path / "model.pb", allow_float=False)
 
@@ -82,6 +83,28 @@ def test_missing_ops_and_awkward_names_are_reported(tmp_path):
     x = [normal(3, 4), normal(3, 4, seed=1)]
     actual = run_graph(tmp_path / "model.pb", {"left_side": x[0], "b": x[1]}, ["leaky", "larger"])
     np.testing.assert_allclose(actual, model(x), atol=1e-6)
+
+
+def test_what_migraphx_would_misread_is_written_with_other_ops(tmp_path):
+    image = keras.Input((6, 6, 4), name="image")
+    x = layers.DepthwiseConv2D(3, depth_multiplier=2, padding="same")(layers.Conv2D(6, 3, groups=2)(image))
+    rows = layers.Conv1D(3, 2)(layers.Dense(5)(x[:, -1]))
+    model = as_if_trained(
+        keras.Model(image, [x[:, ::2, ::-1, 1:-1:3], x[..., 2], x[:, None, 1:3, ..., None, -2], rows])
+    )
+    report = tfquant.export(model, tmp_path / "model.pb", target="migraphx")
+    assert report.missing_in_migraphx == {}
+
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(read(report.path), name="")
+    for op in graph.get_operations():
+        assert op.type != "StridedSlice"
+        assert op.type != "BiasAdd" or op.inputs[0].shape.rank in (2, 4)
+        assert op.type != "Conv2D" or op.inputs[0].shape[3] == op.inputs[1].shape[2]
+        assert op.type != "DepthwiseConv2dNative" or op.inputs[1].shape[3] == 1
+    x = normal(1, 6, 6, 4)
+    for actual, expected in zip(run_graph(report.path, {"image": x}, report.outputs), model(x), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5, strict=True)
 
 
 def test_a_quantized_model_keeps_its_arithmetic(tmp_path):

@@ -60,7 +60,9 @@ def broken_limits(path):
         if node.op_type in (Q, DQ):
             scale, zero_point = (constants[name] for name in node.input[1:])
             assert scale.shape == () and np.frexp(scale)[0] == 0.5
-            assert zero_point.dtype == np.int8 and zero_point == 0
+            is_weight = node.input[0] in constants
+            assert (zero_point.dtype, zero_point) == ((np.int8, 0) if is_weight else (np.uint8, 128))
+            assert node.op_type == Q or is_weight or makers[node.input[0]].op_type == Q
 
     def position(node):
         return -int(np.log2(constants[node.input[1]]))
@@ -156,7 +158,14 @@ def test_limits_hold_after_training_and_the_model_stays_as_it_is(tmp_path):
 
 @pytest.mark.parametrize(
     ("window", "reciprocal"),
-    [((3, 3), "7/64"), ((5, 5), "10/256"), ((7, 7), "21/1024"), ((2, 4), "1/8"), ((25, 5), "66/8192")],
+    [
+        ((3, 3), "7/64"),
+        ((5, 5), "10/256"),
+        ((7, 7), "21/1024"),
+        ((2, 4), "1/8"),
+        ((25, 5), "1/125"),
+        ((9, 9), "101/8192"),
+    ],
 )
 def test_pool_factors(window, reciprocal):
     assert pool_factor(*window) == Fraction(reciprocal) * window[0] * window[1]
@@ -177,7 +186,7 @@ def test_bare_operations_and_shared_layers_are_replaced():
 
 def test_hard_sigmoid_and_long_pools():
     np.testing.assert_array_equal(NpuHardSigmoid()(np.float32([-4, 1, 5])), np.float32([0, 4, 6]) * 2731 / 16384)
-    assert pool_factor(300, 3) == 1
+    assert pool_factor(300, 300) == 1
 
 
 def test_what_stays_float(tmp_path):
@@ -187,7 +196,10 @@ def test_what_stays_float(tmp_path):
     report = tfquant.export(tfquant.quantize(as_if_trained(model), normal(16, 4), recipe), tmp_path / "model.onnx")
     assert [note.layer for note in report.notes] == ["steep"]
     assert ("softmax", "Softmax") in report.float_ops
-    kinds = {node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node}
+    nodes = onnx.load(tmp_path / "model.onnx").graph.node
+    assert [node.attribute[0].f for node in nodes if node.op_type == "LeakyRelu"] == [77 / 256]
+    assert "steep" not in dict(report.float_ops)
+    kinds = {node.op_type for node in nodes}
     assert "Sigmoid" in kinds and "HardSigmoid" not in kinds
     assert broken_limits(tmp_path / "model.onnx") == []
 

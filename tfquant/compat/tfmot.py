@@ -23,6 +23,7 @@ from tfquant.compat.tfmot_configs import (
     range_for,
     read_config,
 )
+from tfquant.compat.tfmot_interface import fix_input_output_range, remove_input_range
 from tfquant.errors import TfquantError, warn
 from tfquant.graph import Copier, quantizers_in, read_record
 from tfquant.graph.graph import RENAMED
@@ -30,6 +31,7 @@ from tfquant.layers import QuantizeWrapper
 from tfquant.loading import as_model
 from tfquant.loading.types import Config, ModelLike, Objects
 from tfquant.ptq import quantize
+from tfquant.quiet import quiet
 from tfquant.recipe import Recipe, Rule
 
 __all__ = [
@@ -38,6 +40,7 @@ __all__ = [
     "LastValueQuantizer",
     "MovingAverageQuantizer",
     "QuantizeConfig",
+    "fix_input_output_range",
     "quantization",
     "quantize_annotate_layer",
     "quantize_annotate_model",
@@ -45,6 +48,7 @@ __all__ = [
     "quantize_model",
     "quantize_scope",
     "quantizers",
+    "remove_input_range",
 ]
 
 # As in tfmot: ranges follow the extremes during training, and batch norms go on learning their statistics.
@@ -114,6 +118,7 @@ def quantize_scope(*objects: Objects) -> keras.utils.CustomObjectScope:
     return keras.saving.custom_object_scope({name: value for given in objects for name, value in given.items()})
 
 
+@quiet()
 def _quantize(model: keras.Model, *, everything: bool) -> keras.Model:
     configs: dict[keras.Layer, QuantizeConfig | None] = {}
     plain = []
@@ -215,5 +220,7 @@ quantization = SimpleNamespace(
         quantize_model=quantize_model,
         quantize_scope=quantize_scope,
         quantizers=quantizers,
+        fix_input_output_range=fix_input_output_range,
+        remove_input_range=remove_input_range,
     )
 )

@@ -14,7 +14,6 @@ import tensorflow as tf
 from tfquant import _internals
 from tfquant.data import Batch, batches, generated_batch
 from tfquant.errors import TfquantError, check_choice
-from tfquant.exporting.frozen import write_frozen
 from tfquant.exporting.job import Artifact, InterfaceTypes, Options
 from tfquant.exporting.onnx import write_onnx
 from tfquant.exporting.onnx.frozen import convert_frozen
@@ -35,7 +34,6 @@ from tfquant.recipe import Recipe
 WRITERS: dict[str, Callable[[Source, Options], Artifact]] = {
     ".onnx": write_onnx,
     ".tflite": write_tflite,
-    ".pb": write_frozen,
 }
 
 MAX_WEIGHT_BYTES = 2**31 - 1
@@ -119,7 +117,6 @@ def export(
         float_ops=[] if artifact.all_float else artifact.float_ops,
         notes=artifact.notes,
         all_float=artifact.all_float,
-        missing_in_migraphx=artifact.missing_in_migraphx,
         findings=artifact.findings,
     )
 

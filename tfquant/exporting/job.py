@@ -93,7 +93,6 @@ class Artifact:
     """The dtype, scale and zero point of each integer input and output."""
     all_float: str | None = None
     """Why every operation is in float, if that is so. It takes the place of `float_ops`."""
-    missing_in_migraphx: dict[str, list[str]] | None = None
     findings: Findings | None = None
 
 

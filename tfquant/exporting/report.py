@@ -29,10 +29,13 @@ class ExportReport:
     notes: list[Note]
     all_float: str | None = None
     """Why every operation is in float, if that is so. `float_ops` is then empty."""
-    missing_in_migraphx: dict[str, list[str]] | None = None
-    """For a frozen graph: each op that MIGraphX's parser lacks, and the layers that use it."""
     findings: Findings | None = None
     """What the target's own tools found, such as the memory that the file needs."""
+
+    @property
+    def missing_in_migraphx(self) -> dict[str, list[str]] | None:
+        """For a frozen graph: each op that the target's parser lacks, and the layers that use it."""
+        return getattr(self.findings, "missing_in_migraphx", None)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -41,6 +44,7 @@ class ExportReport:
             "gaps": {name: gap.to_dict() for name, gap in self.gaps.items()},
             "float_ops": [op._asdict() for op in self.float_ops],
             "notes": [note._asdict() for note in self.notes],
+            "missing_in_migraphx": self.missing_in_migraphx,
             "findings": self.findings and asdict(self.findings),
         }
 
@@ -58,16 +62,10 @@ class ExportReport:
             f"In float: everything, since {self.all_float}"
             if self.all_float
             else f"In float: {describe_float_ops(self.float_ops) or 'nothing'}",
-            *([] if self.missing_in_migraphx is None else [_describe_missing(self.missing_in_migraphx)]),
             *([str(self.findings)] if self.findings else []),
             *(f"Note on {note}" for note in self.notes),
         ]
         return "\n".join(lines)
-
-
-def _describe_missing(users: dict[str, list[str]]) -> str:
-    ops = (f"{op} ({', '.join(layers[:3])}{', ...' * (len(layers) > 3)})" for op, layers in users.items())
-    return f"MIGraphX's parser lacks: {', '.join(ops) or 'nothing'}"
 
 
 def describe_float_ops(float_ops: list[FloatOp]) -> str:

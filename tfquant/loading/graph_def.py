@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -14,6 +14,8 @@ from tfquant.loading.registered import tensor_function
 
 GraphDef: TypeAlias = tf.compat.v1.GraphDef
 NodeDef: TypeAlias = tf.compat.v1.NodeDef
+Rewrites = Mapping[str, Callable[[tf.Operation], "tf.Tensor | None"]]
+"""By op type, what builds a replacement for an op's result. It returns None to keep the op."""
 
 QUANTIZER_SCOPE = "tfquant_quantizer"
 """In the name of every node that rounds a tensor or holds a rounded weight."""
@@ -70,17 +72,15 @@ def _is_pure(op: str) -> bool:
         return False
 
 
-def rewritten(
-    graph_def: GraphDef, ops: Collection[str], rewrite: Callable[[tf.Operation], tf.Tensor | None]
-) -> GraphDef:
-    """`rewrite` may build a replacement for each node of these types. The node keeps its name and passes that on."""
-    if not any(node.op in ops for node in graph_def.node):
+def rewritten(graph_def: GraphDef, rewrites: Rewrites) -> GraphDef:
+    """A node that gets a replacement keeps its name, and passes the replacement on."""
+    if not any(node.op in rewrites for node in graph_def.node):
         return graph_def
     replacements = {}
     with imported(graph_def).as_default() as graph:
-        for op in (op for op in graph.get_operations() if op.type in ops):
+        for op in (op for op in graph.get_operations() if op.type in rewrites):
             with graph.name_scope(f"{op.name}/"):
-                replacements[op.name] = rewrite(op)
+                replacements[op.name] = rewrites[op.type](op)
     result = graph.as_graph_def()
     for node in result.node:
         if (y := replacements.get(node.name)) is not None:

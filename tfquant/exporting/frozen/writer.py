@@ -10,15 +10,15 @@ import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.errors import TfquantError
-from tfquant.exporting.frozen import migraphx
 from tfquant.exporting.frozen.folding import fold_constants, simplify
 from tfquant.exporting.job import Artifact, Options
 from tfquant.exporting.source import Rounding, Source
 from tfquant.graph import Note
-from tfquant.loading.graph_def import QUANTIZER_SCOPE, GraphDef, impure_nodes, node_of, runner
+from tfquant.loading.graph_def import QUANTIZER_SCOPE, GraphDef, Rewrites, impure_nodes, node_of, rewritten, runner
 
 
-def write_frozen(source: Source, options: Options) -> Artifact:
+def write_frozen(source: Source, options: Options, rewrites: Rewrites) -> tuple[Artifact, GraphDef, dict[str, str]]:
+    """Returns the file, its graph, and the Keras layer of each node."""
     options.allow_only(".pb", "batch_size")
     batch_size = options.batch_size or source.graph.flat_inputs[0].shape[0] or 1
     is_quantized = bool(source.roundings)
@@ -30,21 +30,22 @@ def write_frozen(source: Source, options: Options) -> Artifact:
     outputs = simplify(graph_def, outputs)
     _refuse_functions(source, graph_def)
     outputs = fold_constants(graph_def, outputs)
+    graph_def = rewritten(graph_def, rewrites)
+    outputs = fold_constants(graph_def, simplify(graph_def, outputs))
 
     wishes = [*source.input_names, *source.output_names]
     names, layers = _rename(source, graph_def, inputs, outputs, wishes)
     inputs, outputs = names[: len(inputs)], names[len(inputs) :]
     content, run = graph_def.SerializeToString(deterministic=True), runner(graph_def, inputs, outputs)
     artifact = Artifact(content, f"TensorFlow {tf.__version__}", run, inputs, outputs, batch_size=batch_size)
-    artifact.missing_in_migraphx = migraphx.missing_ops(graph_def, layers)
-    artifact.notes = migraphx.pitfalls(graph_def, layers) + [
+    artifact.notes = [
         Note(wish, f"its node is called {name}, since the name is taken or not valid in a graph")
         for wish, name in zip(wishes, names, strict=True)
         if wish != name
     ]
     if is_quantized:
         artifact.all_float = "a frozen graph rounds to the grids in float32"
-    return artifact
+    return artifact, graph_def, layers
 
 
 def _round(rounding: Rounding, x: tf.Tensor) -> tf.Tensor:

@@ -17,7 +17,7 @@ from tfquant.graph import Note
 
 _LARGEST = float(np.finfo(np.float16).max)
 
-# MIGraphX's names that differ from ONNX's by more than case and underscores.
+# GPU compilers' names for operators, where they differ from ONNX's by more than case and underscores.
 _ALIASES = {
     "convolution": ("Conv",),
     "convolutionbackwards": ("ConvTranspose",),

@@ -25,7 +25,7 @@ def runnable(graph_def: GraphDef) -> GraphDef:
             input=op.inputs[0], input_min=op.inputs[1], input_max=op.inputs[2], **kept
         )
 
-    return rewritten(graph_def, _OPS, rewrite)
+    return rewritten(graph_def, dict.fromkeys(_OPS, rewrite))
 
 
 def convertible(graph_def: GraphDef) -> tuple[GraphDef, list[Note]]:
@@ -65,4 +65,4 @@ def convertible(graph_def: GraphDef) -> tuple[GraphDef, list[Note]]:
         steps = tf.maximum(tf.minimum(x / step, last), first)
         return (tf.floor(steps + 0.5) if rounds_up else tf.round(steps)) * step
 
-    return rewritten(graph_def, _OPS, rewrite), notes
+    return rewritten(graph_def, dict.fromkeys(_OPS, rewrite)), notes

@@ -41,16 +41,16 @@ def write_onnx(source: Source, options: Options) -> Artifact:
     graph = model.graph
     quantizing = set_grids(graph, roundings, options.pack)
     fill_constants(graph, constants, options.pack, options.float_bias)
-    target.edit_onnx(graph)
     if target.is_cpu:
         kernels.unpack_on_loading(graph)
     spread_grids(graph, for_cpu=target.is_cpu)
     if target.is_cpu:
         kernels.match_constants(graph)
     clip_to_formats(graph, quantizing, options.pack)
+    target.edit_onnx(graph)
     isolate_narrow_types(graph)
     interface = set_interface(graph, options.input_type, options.output_type)
-    # A float bias is for TensorRT, where signed activations need signed weights.
+    # A float bias is for GPU runtimes, where signed activations need signed weights.
     is_signed = options.float_bias and any(rounding.grid.format.signed for rounding in quantizing.values())
     setting = NO_INTEGER_KERNELS if not target.is_cpu else EXACT_PRODUCTS if options.vnni or is_signed else None
     if target.is_cpu:

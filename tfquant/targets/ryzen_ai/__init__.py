@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import numpy as np
 import onnx_ir as ir
 
-from tfquant.exporting.job import FloatOp
-from tfquant.exporting.target import Target
+from tfquant.exporting.onnx.activations import spread_grids
 from tfquant.graph import Graph, Node
 from tfquant.recipe import Recipe
+from tfquant.targets.compiled import CompiledTarget
 from tfquant.targets.ryzen_ai import limits, onnx_file
 from tfquant.targets.ryzen_ai.layers import is_npu_leaky_relu
 from tfquant.targets.ryzen_ai.operators import use_npu_operators
@@ -17,7 +18,7 @@ from tfquant.targets.ryzen_ai.pools import PoolInputs
 _POWER_OF_TWO = {"format": "int8", "scale": "power_of_two", "update": "learned"}
 
 
-class RyzenAI(Target):
+class RyzenAI(CompiledTarget):
     name = "ryzen-ai"
     preset: ClassVar[Mapping[str, Any]] = {
         "rules": [
@@ -27,8 +28,9 @@ class RyzenAI(Target):
         ],
     }
     ties_joins = True
+    has_float = False
     batch_size = 1
-    is_cpu = False
+    activation_type = np.uint8
 
     def rewrite(self, graph: Graph, recipe: Recipe) -> None:
         use_npu_operators(graph, recipe)
@@ -48,6 +50,9 @@ class RyzenAI(Target):
     def edit_onnx(self, graph: ir.Graph) -> None:
         onnx_file.fuse_hard_sigmoids(graph)
         onnx_file.join_pool_factors(graph)
+        spread_grids(graph, for_cpu=False)  # A reshape that stood before a factor now needs a pair.
+        super().edit_onnx(graph)
+        onnx_file.add_zero_biases(graph)
 
-    def float_ops(self, graph: ir.Graph) -> list[FloatOp]:
-        return onnx_file.unquantized_ops(graph)
+    def is_fused(self, node: ir.Node) -> bool:
+        return onnx_file.is_factor(node) or super().is_fused(node)

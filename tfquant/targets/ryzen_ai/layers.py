@@ -11,16 +11,15 @@ from tfquant.layers.base import StoredLayer, serializable
 from tfquant.registry import QuantizeConfig, computes_as, register
 
 SIXTH = 2731 / 2**14
-LEAKY_SLOPE = 26 / 2**8
 
 _RECIPROCALS = {(3, 3): 7 / 64, (5, 5): 10 / 256, (6, 6): 7 / 256, (7, 7): 21 / 1024, (14, 14): 21 / 4096}
 _LONGEST_SIDE = 255
 
 
 def pool_factor(height: int, width: int) -> float:
-    """What the NPU's average is, relative to the true one."""
+    """What the NPU's average is, relative to the true one. AMD's quantizer rescales only square pools."""
     size = height * width
-    if max(height, width) > _LONGEST_SIDE:
+    if height != width or height > _LONGEST_SIDE:
         return 1.0
     denominator = 2 ** (6 + math.ceil(math.log2(size)))
     return size * _RECIPROCALS.get((height, width), round(denominator / size) / denominator)
@@ -60,8 +59,12 @@ class NpuHardSigmoid(StoredLayer):
         return input_shape
 
 
+def leaky_slope(slope: float) -> float:
+    return round(slope * 256) / 256
+
+
 def is_npu_leaky_relu(layer: keras.Layer) -> bool:
-    return computes_as(layer, keras.layers.LeakyReLU) and layer.negative_slope == LEAKY_SLOPE
+    return computes_as(layer, keras.layers.LeakyReLU) and layer.negative_slope == leaky_slope(layer.negative_slope)
 
 
 register(NpuAveragePool, QuantizeConfig(output="shared"))

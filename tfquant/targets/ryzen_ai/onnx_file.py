@@ -3,21 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from tfquant.exporting.job import FloatOp
-from tfquant.exporting.onnx.edits import (
-    DQ,
-    RESHAPES,
-    Q,
-    add,
-    append,
-    array,
-    find,
-    is_constant,
-    producer,
-    replace,
-    rewire,
-)
-from tfquant.exporting.onnx.runtime import float_nodes, layer_name
+from tfquant.exporting.onnx.edits import DQ, RESHAPES, add, append, array, find, is_constant, producer, replace, rewire
 from tfquant.targets.ryzen_ai.layers import SIXTH
 
 POOLS = ("AveragePool", "GlobalAveragePool")
@@ -45,22 +31,15 @@ def join_pool_factors(graph: ir.Graph) -> None:
             replace(node.outputs[0], min(node.inputs, key=is_constant))
 
 
-def unquantized_ops(graph: ir.Graph) -> list[FloatOp]:
-    """The float operations that are not between DequantizeLinear and QuantizeLinear, as an NPU needs them."""
+def add_zero_biases(graph: ir.Graph) -> None:
+    """An 8-bit bias keeps onnxruntime's CPU provider from the kernels that saturate, so the file is right there too."""
+    for node in find(graph, "Conv", "Gemm"):
+        x, kernel, *bias = (producer(each, DQ) for each in node.inputs)
+        if x and kernel and not bias and is_constant(kernel.inputs[0]) and array(kernel.inputs[1]).size == 1:
+            zeros, scale = np.zeros(len(array(kernel.inputs[0])), np.int8), array(x.inputs[1]) * array(kernel.inputs[1])
+            rewire(node, *node.inputs, add(graph, DQ, zeros, scale, np.int8(0)))
 
-    def is_fused(node: ir.Node) -> bool:
-        """An activation, or the factor that makes the operation before it the NPU's version."""
-        is_factor = node.op_type == "Mul" and producer(node.inputs[0], *POOLS, "HardSigmoid")
-        return bool(is_factor) or node.op_type in ("Relu", "Clip", "LeakyRelu")
 
-    def reads_grids(node: ir.Node) -> bool:
-        has_float_operand = node.op_type in ("Add", "Sub", "Mul", "Div") and any(map(is_constant, node.inputs))
-        return bool(producer(node.inputs[0], DQ)) and not has_float_operand
-
-    rounded = {node.inputs[0] for node in graph if node.op_type == Q}
-    rounded |= {node.inputs[0] for node in graph if is_fused(node) and node.outputs[0] in rounded}
-    return [
-        FloatOp(layer_name(node), node.op_type)
-        for node in float_nodes(graph)
-        if node.outputs[0] not in rounded or not (reads_grids(node) or is_fused(node))
-    ]
+def is_factor(node: ir.Node) -> bool:
+    """Whether the node is the factor that makes the operator before it the NPU's version."""
+    return node.op_type == "Mul" and bool(producer(node.inputs[0], *POOLS, "HardSigmoid"))

@@ -11,7 +11,7 @@ from tfquant.graph.sites import sites_of
 from tfquant.layers import ChannelScale, Operation
 from tfquant.recipe import Recipe, resolve
 from tfquant.registry import activation_of, computes_as
-from tfquant.targets.ryzen_ai.layers import LEAKY_SLOPE, NpuAveragePool, NpuHardSigmoid, pool_factor
+from tfquant.targets.ryzen_ai.layers import NpuAveragePool, NpuHardSigmoid, leaky_slope, pool_factor
 
 _KINDS = {"HardSigmoid": "hard_sigmoid", "HardSilu": "hard_silu"}
 _SIGMOID = "relu6(x + 3) * 2731/16384"
@@ -102,11 +102,9 @@ def _leaky_relu(graph: Graph, node: Node) -> Tensor | None:
         slope = 0.2 if activation_of(layer) == "leaky_relu" else 0
     if not slope:
         return None
-    if not any(math.isclose(slope, supported, rel_tol=1e-6) for supported in (0.1, LEAKY_SLOPE)):
-        node.stays_float = f"the NPU's leaky ReLU has the slope 0.1, not {slope:g}"
-        return None
-    graph.note(node.name, "its slope is the NPU's, 26/256")
-    return _add(graph, keras.layers.LeakyReLU, node.inputs[0], LEAKY_SLOPE, of=node)
+    if (rounded := leaky_slope(float(slope))) != slope:
+        graph.note(node.name, f"its slope is the NPU's, {rounded * 256:g}/256")
+    return _add(graph, keras.layers.LeakyReLU, node.inputs[0], rounded, of=node)
 
 
 def _spelled_out_sigmoids(graph: Graph) -> dict[Node, tuple[Node, Node]]:
