@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import keras
 
 from tfquant.compat.tfmot_configs import FixedQuantizer, range_for
-from tfquant.errors import TfquantError
+from tfquant.errors import TfquantError, warn
 from tfquant.graph import Copier, Graph, Node, annotate, quantizers_in, trace
 from tfquant.layers import Quantizer
 from tfquant.loading import as_model
@@ -23,7 +23,9 @@ def fix_input_output_range(
 ) -> keras.Model:
     """A copy of a quantized model whose inputs and outputs have these ranges, which training does not move."""
     graph = _copy_of(model)
-    outputs = map(annotate(graph).quantizer, graph.flat_outputs)
+    outputs = list(map(annotate(graph).quantizer, graph.flat_outputs))
+    for name in (name for name, quantizer in zip(graph.output_names, outputs, strict=True) if not quantizer):
+        warn(f"The output {name!r} is not quantized, so it has no range to fix.")
     _fix(
         graph,
         (node.layer for node in _input_rounders(graph)),
@@ -62,8 +64,8 @@ def _input_rounders(graph: Graph) -> list[Node]:
 def _fix(graph: Graph, quantizers: Iterable[Quantizer], wanted: FixedQuantizer) -> None:
     range = range_for(wanted)
     for old in set(quantizers):
-        config = {key: value for key, value in old.get_config().items() if key != "format_version"}
-        new = Quantizer(**config | {"precision": range.settings(), "fixed_range": None, "track": False})
+        changes = {"precision": range.settings(), "fixed_range": None, "track": False}
+        new = Quantizer.from_config(old.get_config() | changes)
         new.build(())
         new.set_grid(range.scale.item(), range.zero_point.item())
         for node in graph.nodes:

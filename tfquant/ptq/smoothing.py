@@ -28,7 +28,8 @@ def smooth(graph: Graph, seen: Mapping[Tensor, Channels], recipe: Recipe) -> Non
     grids, readers, free = annotate(graph), graph.consumers(), rescalable(graph)
     producers = {y: node for node in graph.nodes for y in node.outputs}
     calls = Counter(node.layer for node in graph.nodes)
-    may_repair = recipe.repair and TARGETS[recipe.target].has_float
+    if not TARGETS[recipe.target].has_float:  # The factors may need a float multiplication.
+        return
 
     def visit(node: Node) -> None:
         if not rounds(node) or len(node.layer.sources) != 1 or not isinstance(node.layer.precision.element, Integer):
@@ -38,7 +39,7 @@ def smooth(graph: Graph, seen: Mapping[Tensor, Channels], recipe: Recipe) -> Non
         is_static_input = not origins and not node.layer.precision.scaler
         if x not in seen or not free.issuperset(products) or any(_writes_integers(o, node, grids) for o in origins):
             return
-        if node.layer.fixed_range or node.layer.activation or (is_static_input and not may_repair):
+        if node.layer.fixed_range or node.layer.activation or (is_static_input and not recipe.repair):
             return
         consumers = [Consumer(product.layer, len(seen[x].low)) for product in products if product]
         gain, decibels = _best_gain(seen[x], consumers, node.layer.precision)

@@ -63,7 +63,7 @@ def _give_each_operator_a_pair(graph: ir.Graph) -> None:
             rest = [(array(limit).astype(np.float32) - array(grid[1])) * array(grid[0]) for limit in rest]
         y = add(graph, move.op_type, x, *rest, name=move.name, **move.attributes)
         rewire(node, add(graph, Q, y, *grid), *grid)
-        pending.append(x.producer())
+        pending += filter(None, [x.producer()])
 
 
 def _retype_activations(graph: ir.Graph, dtype: type) -> None:

@@ -14,7 +14,8 @@ def _strided_slice(op: tf.Operation) -> tf.Tensor | None:
     def has(mask: str, position: int) -> bool:
         return bool(op.get_attr(f"{mask}_mask") >> position & 1)
 
-    slices, ellipsis = [], None
+    slices: list[slice] = []
+    ellipsis = None
     for i, (first, last, step) in enumerate(zip(begin, end, strides, strict=True)):
         if has("ellipsis", i):
             ellipsis = len(slices)
