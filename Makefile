@@ -5,6 +5,7 @@ HUB := $(abspath $(VENV))/hub
 
 .PHONY: demo docs test test-slow
 
+demo: export TF_CPP_MIN_LOG_LEVEL = 3
 demo: $(VENV)/.tutorials
 	mkdir -p demo
 	cd demo && $(BIN)/python ../tutorials/mnist_cnn_ptq.py && $(BIN)/python ../tutorials/export_onnx.py

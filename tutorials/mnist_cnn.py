@@ -1,11 +1,14 @@
 """The small network that the MNIST tutorials share."""
 
 import argparse
+import logging
 
 import keras
 import numpy as np
 from digits import DATA_HELP, Split
 from keras import layers
+
+logging.getLogger("absl").setLevel(logging.ERROR)  # Or Keras calls each .h5 file a legacy format.
 
 
 def parse_arguments(description: str | None) -> argparse.Namespace:
