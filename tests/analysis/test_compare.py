@@ -15,7 +15,9 @@ from tfquant.graph import read_record
 
 IMAGES = normal(96, 8, 8, 1)
 ROWS = normal(256, 16)
-INT8 = Recipe.preset("int8")
+INT8 = Recipe.preset("int8").replace(repair=False)
+# The faults here are planted, for `compare` to find.
+pytestmark = pytest.mark.filterwarnings("ignore::tfquant.TfquantWarning")
 
 
 @functools.cache
@@ -86,7 +88,7 @@ def test_blames_the_concatenation_for_a_range_that_it_shares():
 
 
 def test_repairs_weights_that_share_a_scale():
-    recipe = Recipe([Rule(weight={"format": "int8", "granularity": "tensor"})], equalize=False)
+    recipe = Recipe([Rule(weight={"format": "int8", "granularity": "tensor"})], equalize=False, repair=False)
     model = with_outlier_channel(100)
     model.get_layer("c").kernel.assign(model.get_layer("c").kernel * (np.arange(16) != 3)[:, None])
     check_fault(model, recipe, tfquant.quantize(model, ROWS, recipe), "b", gain=15)

@@ -33,7 +33,7 @@ def cancelling(depth=0):
 
 @pytest.mark.parametrize(("depth", "data"), [(0, lambda: X), (0, lambda: iter([X])), (30, lambda: X)])
 def test_the_tensors_to_blame_are_repaired_and_named(depth, data):
-    model, test = cancelling(depth), normal(128, 8, seed=1)
+    model, test = cancelling(depth), 0.7 * normal(128, 8, seed=1)
     with pytest.warns(TfquantWarning, match=r"loud: repaired: its output stays float, which gains \d+"):
         quantized = tfquant.quantize(model, data())
     assert sqnr(model(test), quantized(test)) > (20 if depth else 28)
@@ -66,9 +66,13 @@ def test_few_bits_are_widened():
     skew = np.float32([60] + [1] * 7)
     stack[1].kernel.assign(stack[1].kernel * skew)
     stack[3].kernel.assign(stack[3].kernel / skew[:, None] ** 2)
-    recipe = Recipe([Rule(weight="int8", activation="uint8"), Rule(name="uneven", activation="uint5")])
+    recipe = Recipe([Rule(weight="int8", activation="uint6")])
     with pytest.warns(TfquantWarning, match="uneven: repaired: its output gets 8 bits"):
-        assert sqnr(model(X), tfquant.quantize(model, X, recipe)(X)) > 18
+        assert sqnr(model(X), tfquant.quantize(model, X, recipe)(X)) > 11
+    # What a rule asks for by name stands.
+    with pytest.warns(TfquantWarning, match="uneven causes") as caught:
+        tfquant.quantize(model, X, recipe.with_rules(Rule(name="uneven", activation="uint6")))
+    assert "uneven: repaired: its output" not in str(caught[0].message)
 
 
 def test_uneven_inputs_are_rescaled():

@@ -87,6 +87,7 @@ def test_zeros_survive_compensation():
     assert not quantized.get_layer("conv").layer.kernel.numpy()[kernel.numpy() == 0].any()
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*its SQNR against")
 @pytest.mark.parametrize("seen", [4.0, 400.0])
 def test_drift_is_corrected_only_where_that_helps(seen):
     """The input's range clips `seen`. A huge value makes the mean, and the ReLU removes it: nothing needs a shift."""
@@ -95,7 +96,7 @@ def test_drift_is_corrected_only_where_that_helps(seen):
     x = np.full((32, 100, 1), 1, "float32")
     x[:, : 1 if seen > 100 else 45] = seen
     clipping = {"format": "uint8", "calibration": "percentile", "percentile": 51}
-    quantized = tfquant.quantize(model, x, Recipe([Rule(weight="int8", input=clipping)]))
+    quantized = tfquant.quantize(model, x, Recipe([Rule(weight="int8", input=clipping)], repair=False))
     (wrapper,) = (layer for layer in quantized.layers if isinstance(layer, tfquant.QuantizeWrapper))
     shift = wrapper.layer.bias.numpy() - 2
     np.testing.assert_allclose(shift, 0 if seen > 100 else -0.45 * 3, atol=0.05)

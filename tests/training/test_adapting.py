@@ -42,7 +42,7 @@ def test_it_learns_what_the_float_model_learns(build, gain, preset):
 
 
 def test_a_range_narrows_when_the_values_have_shrunk():
-    model = keras.Sequential([keras.Input((4,)), Quantizer(track=False)])
+    model = keras.Sequential([keras.Input((4,)), Quantizer(track=False, adapt=True)])
     tfquant.calibrate(model, X)
     for _ in range(12):
         model(X / 1000, training=True)
@@ -54,7 +54,7 @@ def test_ranges_that_fit_stay_as_calibrated():
     quantized = tfquant.quantize(model, X)
     before = [quantizer.scale.numpy() for quantizer in quantizers_in(quantized) if quantizer.has_range]
     quantized.compile(keras.optimizers.Adam(1e-4), "mse")
-    quantized.fit(normal(512, 4, seed=1), model(normal(512, 4, seed=1)), batch_size=256, verbose=0)
+    quantized.fit(0.7 * normal(512, 4, seed=1), model(0.7 * normal(512, 4, seed=1)), batch_size=256, verbose=0)
     after = [quantizer.scale.numpy() for quantizer in quantizers_in(quantized) if quantizer.has_range]
     assert all(map(np.array_equal, before, after))
 

@@ -44,8 +44,10 @@ def test_training_from_scratch_with_live_batch_norm(preset, data, jit, tmp_path)
     assert accuracy(run_onnx(report.path, X)[0]) > 0.9
 
 
+@pytest.mark.filterwarnings("ignore:.*its fixed range clips")
 def test_a_trained_model_fine_tunes_folded_with_fixed_ranges():
-    quantized = tfquant.quantize(as_if_trained(untrained()), X)
+    fixed = Recipe.preset("int8").with_rules(Rule(weight={"update": "fixed"}, activation={"update": "fixed"}))
+    quantized = tfquant.quantize(as_if_trained(untrained()), X, fixed)
     norm, before = quantized.get_layer("conv").norm, scales(quantized)
     mean, gamma = norm.moving_mean.numpy(), norm.gamma.numpy()
     losses = fit(quantized, 3).history["loss"]

@@ -102,6 +102,7 @@ def make_quantizers(graph: Graph, *, calibrated: bool) -> None:
             activation=activation,
             fixed_range=range.fixed if precision.is_integer else None,
             track=follows or not calibrated,
+            adapt=True,
             sources=[use.names for use in range.uses],
             trainable=range.trainable,
         )

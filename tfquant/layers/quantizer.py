@@ -57,6 +57,7 @@ class Quantizer(StoredLayer):
         activation: "relu" or "relu6", applied first. A range that starts at zero does that at no cost.
         fixed_range: A range that needs no calibration, such as (0, 1) after a softmax.
         track: Whether training steps observe the range.
+        adapt: Whether a range that is not tracked still changes, if training clips much or leaves most of it unused.
         sources: For each tensor that shares this range, the names of the layers that made it.
     """
 
@@ -70,6 +71,7 @@ class Quantizer(StoredLayer):
         activation: str | None = None,
         fixed_range: Sequence[float] | None = None,
         track: bool = True,
+        adapt: bool = False,
         sources: Sequence[Sequence[str]] = (),
         **kwargs: Any,
     ) -> None:
@@ -83,6 +85,7 @@ class Quantizer(StoredLayer):
         self.sources = tuple(tuple(names) for names in sources)
         self.has_range = bool(self.precision and self.precision.is_calibrated and fixed_range is None)
         self.track = track and self.has_range
+        self.adapt = adapt and self.has_range
         self.learns = self.has_range and self.precision is not None and self.precision.update == "learned"
         self._has_warned = False
         self.block: BlockShape = ()
@@ -103,7 +106,7 @@ class Quantizer(StoredLayer):
         """A weight that got no gradient beyond its range could never outgrow it."""
         if self.role == "activation":
             return "relu" if self._rounding_activates else "inside"
-        return "everywhere" if self.has_range and self.precision and self.precision.update == "auto" else "inside"
+        return "everywhere" if self.adapt and self.precision and self.precision.update == "auto" else "inside"
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         if self.precision is None:
@@ -238,10 +241,15 @@ class Quantizer(StoredLayer):
     def _adapt(self, x: tf.Tensor, site: int, precision: Precision) -> None:
         """Widens a range at once if it clips much, and halves one that is far too wide. A fixed one warns instead."""
         is_activation, grid = self.role == "activation", self.grid()
-        if not self.trainable or (not is_activation and (self.track or precision.update == "fixed")):
+        is_fixed = precision.update == "fixed"
+        # Tracked weights follow at once, and fixed ones get no gradient beyond their range.
+        watches = (
+            (self.adapt or self.track or is_fixed) if is_activation else self.adapt and not (self.track or is_fixed)
+        )
+        if not (watches and self.trainable):
             return
         fit = fit_of_activations(x, grid, self.activate) if is_activation else fit_of_weights(x, grid)
-        if precision.update == "fixed":
+        if is_fixed:
             if not _internals.is_compiling():
                 tf.cond(fit.clips, lambda: tf.numpy_function(self._warn_of_clipping, [], []), tf.no_op)
             return
@@ -279,6 +287,7 @@ class Quantizer(StoredLayer):
             "activation": self.activation,
             "fixed_range": self.fixed_range and list(self.fixed_range),
             "track": self.track,
+            "adapt": self.adapt,
             "sources": [list(names) for names in self.sources],
         }
 

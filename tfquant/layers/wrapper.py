@@ -36,6 +36,7 @@ class QuantizeWrapper(StoredLayer):
         live_steps: If set, `live` ends after this many training steps.
         keep_zeros: Whether weights that are zero stay zero.
         track: Whether the scales follow the weights during training.
+        adapt: Whether scales that do not follow still change once the weights have outgrown them.
         freeze_ranges: Whether the scales are frozen although the layer trains.
     """
 
@@ -51,6 +52,7 @@ class QuantizeWrapper(StoredLayer):
         live_steps: int | None = None,
         keep_zeros: bool = False,
         track: bool = True,
+        adapt: bool = False,
         freeze_ranges: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -68,6 +70,7 @@ class QuantizeWrapper(StoredLayer):
             self.steps = self.add_weight(name="live_steps", shape=(), initializer="zeros", trainable=False)
         self.keep_zeros = keep_zeros
         self.track = track
+        self.adapt = adapt
         self.weight_quantizers: list[Quantizer] = []
         self.bias_quantizer: Quantizer | None = None
         self._freeze_ranges = freeze_ranges
@@ -106,7 +109,8 @@ class QuantizeWrapper(StoredLayer):
         self, name: str, precision: Precision | None, shape: Sequence[int | None], **options: Any
     ) -> Quantizer:
         trainable = self.trainable and not self._freeze_ranges
-        quantizer = Quantizer(precision, name=f"{name}_quantizer", track=self.track, trainable=trainable, **options)
+        options |= {"track": self.track, "adapt": self.adapt, "trainable": trainable}
+        quantizer = Quantizer(precision, name=f"{name}_quantizer", **options)
         quantizer.build(tuple(shape))
         return quantizer
 
@@ -237,6 +241,7 @@ class QuantizeWrapper(StoredLayer):
             "live_steps": self.live_steps,
             "keep_zeros": self.keep_zeros,
             "track": self.track,
+            "adapt": self.adapt,
             "freeze_ranges": frozen,
         }
 

@@ -1,7 +1,6 @@
 """`quantize` and `calibrate`."""
 
 import functools
-from collections.abc import Iterator
 
 import keras
 
@@ -14,7 +13,7 @@ from tfquant.loading.types import ModelLike
 from tfquant.ptq.calibration import TensorStatistics, calibrate_activations
 from tfquant.ptq.checking import check_and_repair
 from tfquant.ptq.stages import calibrated, plan, round_weights, wrappers_in
-from tfquant.ptq.streams import Replay, batches_for
+from tfquant.ptq.streams import batches_for, repeatable
 from tfquant.ptq.weights import calibrate_weights
 from tfquant.quiet import quiet
 from tfquant.recipe import RecipeLike, as_recipe
@@ -51,8 +50,9 @@ def quantize(
         round_weights(quantized, {}, recipe)
         TARGETS[recipe.target].meet_limits(graph)
     else:
-        attempt = functools.partial(calibrated, model, example, Replay(read) if isinstance(data, Iterator) else read)
-        graph, quantized, *_ = check_and_repair(model, recipe, example, attempt)
+        with repeatable(read, data) as reader:
+            attempt = functools.partial(calibrated, model, example, reader)
+            graph, quantized, *_ = check_and_repair(model, recipe, example, attempt)
     write_record(graph, recipe)
     graph.warn_of_notes(f"Quantizing {model.name!r}")
     return as_task(quantized, model)

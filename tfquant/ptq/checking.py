@@ -12,7 +12,6 @@ import tensorflow as tf
 from tfquant.formats import Block, Integer
 from tfquant.formats.block import WHOLE_AXIS
 from tfquant.graph import Graph, Note, annotate, is_float
-from tfquant.graph.target import TARGETS
 from tfquant.layers import Grid, Quantizer, intercept
 from tfquant.ptq.preview import samples_within, sizes_of
 from tfquant.ptq.quality import Judge, least_sqnr
@@ -32,7 +31,7 @@ _PER_TOKEN = Block(Integer(8, narrow=True), WHOLE_AXIS)
 def check_and_repair(model: keras.Model, recipe: Recipe, example: Any, attempt: Callable[[Recipe], Attempt]) -> Attempt:
     """Quantizes, and again with more rules while the result is poor and they help. Notes say what happened."""
     best = attempt(recipe)
-    judge, least, has_float = Judge(best.preview.outputs), least_sqnr(best.graph), TARGETS[recipe.target].has_float
+    judge, least, given = Judge(best.preview.outputs), least_sqnr(best.graph), recipe
     figures, notes = judge.sqnrs(best.outputs), list(best.data_notes)
     reasons: dict[str, str] = {}
     for round in range(_ROUNDS + 1):
@@ -40,7 +39,7 @@ def check_and_repair(model: keras.Model, recipe: Recipe, example: Any, attempt: 
         if is_acceptable and (not round or round == _ROUNDS or min(figures) >= least + MARGIN - _LEAST_GAIN):
             break
         causes = _causes(best, judge, model, recipe, example)
-        repairs = choose_repairs(causes, least, has_float) if recipe.repair and round < _ROUNDS else []
+        repairs = choose_repairs(causes, least, given, best.graph) if recipe.repair and round < _ROUNDS else []
         if repairs:
             other = attempt(mended := recipe.with_rules(*rules_of(repairs)))
             reached = judge.sqnrs(other.outputs)

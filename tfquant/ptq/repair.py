@@ -1,17 +1,21 @@
 """Finding the few tensors that ruin a quantized model, and the rules that mend them."""
 
 import glob
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tfquant.graph import Annotations, Node
+from tfquant.graph import Annotations, Graph, Node
 from tfquant.graph.annotation import rounds
+from tfquant.graph.sites import input_site, sites_of
+from tfquant.graph.target import TARGETS
 from tfquant.layers import QuantizeWrapper
 from tfquant.metrics import noise_of
 from tfquant.ptq.sensitivity import Probe
-from tfquant.recipe import FLOAT, Precision, Rule, SettingsLike
+from tfquant.recipe import FLOAT, Precision, Recipe, Rule, SettingsLike, Site
+from tfquant.recipe.rule import ROLES
 
 # A repair aims this many dB above the least acceptable figure.
 MARGIN = 12
@@ -31,6 +35,15 @@ class Cause(NamedTuple):
     needs_float: bool
     is_costly: bool
 
+    def contradicts(self, recipe: Recipe, sites: list[Site]) -> bool:
+        """Whether the user, or `search`, chose this tensor's rounding by its layer's name. That choice stands."""
+        rivals = [
+            (own, rule)
+            for own, rule in itertools.product(self.rules, recipe.rules)
+            if rule.name and any(getattr(own, role) and getattr(rule, role) for role in ROLES)
+        ]
+        return any(own.selects(site) and rule.selects(site) for own, rule in rivals for site in sites)
+
 
 def find_causes(probe: Probe, grids: Annotations) -> list[Cause]:
     """Every tensor that is rounded, the worst first."""
@@ -46,10 +59,15 @@ def find_causes(probe: Probe, grids: Annotations) -> list[Cause]:
     return sorted(causes, key=lambda cause: -cause.noise)
 
 
-def choose_repairs(causes: list[Cause], least_sqnr: float, has_float: bool) -> list[Cause]:
+def choose_repairs(causes: list[Cause], least_sqnr: float, recipe: Recipe, graph: Graph) -> list[Cause]:
     """As few as bring the noise well below what is acceptable, or near what the others leave."""
     goal = noise_of(least_sqnr + MARGIN)
-    allowed = [cause for cause in causes if cause.noise and (has_float or not cause.needs_float)]
+    sites, has_float = (
+        [*sites_of(graph).values(), *map(input_site, graph.flat_inputs)],
+        TARGETS[recipe.target].has_float,
+    )
+    allowed = [cause for cause in causes if cause.noise > goal / 1000 and (has_float or not cause.needs_float)]
+    allowed = [cause for cause in allowed if not cause.contradicts(recipe, sites)]
     cheap = [cause for cause in allowed if not cause.is_costly]
     rest = sum(cause.noise for cause in causes if cause not in cheap)
     candidates = [cause for cause in allowed if cause.is_costly and cause.noise > noise_of(least_sqnr + MARGIN + 6)]

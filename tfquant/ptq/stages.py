@@ -1,6 +1,6 @@
 """The stages of `quantize`, which `inspect` and `search` take too."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -20,6 +20,7 @@ from tfquant.ptq.equalization import equalize
 from tfquant.ptq.moments import Moments, is_matrix_product
 from tfquant.ptq.preview import Preview, take_preview
 from tfquant.ptq.smoothing import smooth
+from tfquant.ptq.streams import Reader
 from tfquant.ptq.weights import calibrate_weights, optimize_weights
 from tfquant.recipe import Precision, Recipe
 from tfquant.registry import config_for
@@ -29,9 +30,6 @@ from tfquant.registry import config_for
 _EFFORT, _FEW_BITS_EFFORT = (576, 1024), (4608, 2048)
 # A dense layer's rows need no gathering, and a transformer has few batches of many tokens.
 _DENSE_ROWS = 8192
-
-Reader = Callable[[Any], Iterator[Batch]]
-"""Gives the batches for a graph's symbolic inputs."""
 
 
 class Plan(NamedTuple):

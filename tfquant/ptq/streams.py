@@ -1,5 +1,8 @@
 """The batches that calibrate or measure a model, which may carry a state."""
 
+import contextlib
+import pickle
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 
 import keras
@@ -12,7 +15,8 @@ from tfquant.graph.states import links_of
 from tfquant.layers import intercept
 from tfquant.layers.carry import state_variables
 
-_KEPT_VALUES = 2**23
+Reader = Callable[[Nested[keras.KerasTensor]], Iterator[Batch]]
+"""Gives the batches for a graph's symbolic inputs."""
 
 
 def batches_for(
@@ -42,20 +46,21 @@ def batches_for(
     return batches(((dict(zip(names, batch.inputs, strict=True)), batch.labels) for batch in filled), inputs)
 
 
-class Replay:
-    """Reads data that can be read only once. Later calls get its first batches again, as many as were kept."""
+@contextlib.contextmanager
+def repeatable(read: Reader, data: Data) -> Iterator[Reader]:
+    """A generator can be read only once, so its batches wait in a temporary file in case a repair needs them."""
+    if not isinstance(data, Iterator):
+        yield read
+        return
+    with tempfile.TemporaryFile() as file:
 
-    def __init__(self, read: Callable[[Nested[keras.KerasTensor]], Iterator[Batch]]) -> None:
-        self._read = read
-        self._kept: list[Batch] = []
+        def replay(inputs: Nested[keras.KerasTensor]) -> Iterator[Batch]:
+            end = file.tell()
+            file.seek(0)
+            while file.tell() < end:
+                yield pickle.load(file)
+            for batch in () if end else read(inputs):
+                pickle.dump(batch, file)
+                yield batch
 
-    def __call__(self, inputs: Nested[keras.KerasTensor]) -> Iterator[Batch]:
-        if self._kept:
-            yield from self._kept
-            return
-        values = 0
-        for batch in self._read(inputs):
-            if values < _KEPT_VALUES or len(self._kept) < 2:
-                values += sum(x.size for x in batch.inputs)
-                self._kept.append(batch)
-            yield batch
+        yield replay

@@ -6,7 +6,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfquant.formats import Integer
 from tfquant.formats.shapes import expand_blocks, reduce_blocks
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, grid_for_range
 from tfquant.layers.grid import Values
@@ -49,7 +48,12 @@ def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe)
         each = [_bounds(layer, kernel, grid, not wrapper.scales_bias) for grid in grids]
         bounds = [np.concatenate(parts, -1) for parts in zip(*each, strict=True)]
         format, scaler = grids[0].format, grids[0].scaler
-        round = np.rint if isinstance(format, Integer) and not scaler else lambda x: format.round(x).numpy()
+
+        def to_element(steps: np.ndarray) -> np.ndarray:
+            """A power-of-two scale may leave a block's largest weight beyond the format's end."""
+            return format.round(steps.clip(format.min, format.max)).numpy()
+
+        round = to_element if scaler else np.rint
         parts = []
         for block, second in zip(moments.blocks, seconds, strict=True):
             scale, low, high = (x if x.shape[1] == 1 else x[:, block] for x in bounds)
