@@ -68,10 +68,11 @@ def test_few_bits_are_widened():
     stack[3].kernel.assign(stack[3].kernel / skew[:, None] ** 2)
     recipe = Recipe([Rule(weight="int8", activation="uint6")])
     with pytest.warns(TfquantWarning, match="uneven: repaired: its output gets 8 bits"):
-        assert sqnr(model(X), tfquant.quantize(model, X, recipe)(X)) > 11
+        repaired = tfquant.quantize(model, X, recipe)
     # What a rule asks for by name stands.
     with pytest.warns(TfquantWarning, match="uneven causes") as caught:
-        tfquant.quantize(model, X, recipe.with_rules(Rule(name="uneven", activation="uint6")))
+        insisted = tfquant.quantize(model, X, recipe.with_rules(Rule(name="uneven", activation="uint6")))
+    assert sqnr(model(X), repaired(X)) > sqnr(model(X), insisted(X)) + 4
     assert "uneven: repaired: its output" not in str(caught[0].message)
 
 

@@ -31,6 +31,10 @@ def expand_attention(graph: Graph) -> None:
 
         def heads(projection: keras.Layer, x: Any, part: str, axes: tuple[int, ...]) -> Any:
             projected = graph.add(projection, x, of=node, part=part)
+            # Keras leaves the length open here, and the softmax is placed by it.
+            graph.nodes[-1].outputs = [
+                projected := keras.KerasTensor((*x.shape[:2], *projected.shape[2:]), projected.dtype)
+            ]
             return add_operation(graph, "Transpose", projected, axes=axes, of=node, part=f"{part}_heads")
 
         queries = heads(layer.query_dense, query, "query", (0, 2, 1, 3))
