@@ -1,51 +1,54 @@
 """TensorFlow's converter, used for the float graph alone."""
 
-import contextlib
-import logging
-import os
 import re
-import sys
-from collections.abc import Iterator
 
+import numpy as np
 import tensorflow as tf
 from flatbuffers import flexbuffers
 
 from tfquant import _internals
 from tfquant.errors import TfquantError, summary
+from tfquant.exporting.freezing import freeze
 from tfquant.exporting.source import Rounding, Source
-from tfquant.exporting.tflite.editor import Op, Subgraph, read
+from tfquant.exporting.substitutes import SUBSTITUTES, made_by
+from tfquant.exporting.tflite.editor import Op, Subgraph
+from tfquant.exporting.tflite.flatbuffer import read
 
 MARKER = "Print"
 """Stands for an activation's quantizer. It has a side effect, so the converter neither moves nor folds it."""
 
+_MOST_AXES = 5
+"""Of TFLite's matrix product."""
+
 
 def convert(source: Source, batch_size: int | None) -> tuple[list[Subgraph], dict[Op, Rounding]]:
-    """The model in float, with its weights on their grids, and what each `MARKER` in it rounds to."""
+    """The model in float, with its weights on their grids, and what each `MARKER` in it rounds to.
+
+    Weights pass through the converter as inputs. So it neither copies nor changes them, and they stay who they are.
+    """
     roundings = [None, *source.roundings.values()]
     numbers = {rounding: number for number, rounding in enumerate(roundings)}
-    # Trained constants pass through the converter as inputs. So it cannot change them, and they stay who they are.
-    trained = {rounding: rounding.values for rounding in source.roundings.values() if rounding.values is not None}
 
-    def function(inputs: list[tf.Tensor], constants: list[tf.Tensor]) -> list[tf.Tensor]:
-        given: dict[Rounding | None, tf.Tensor] = dict(zip(trained, constants, strict=True))
+    def mark(rounding: Rounding, x: tf.Tensor) -> tf.Tensor:
+        if scaler := rounding.grid.scaler:
+            # The marker has both, for a kernel that rounds its own input.
+            return _marker(_rounded_at_run_time(x, scaler.spatial), numbers[rounding], x)
+        return _marker(x, numbers[rounding])
 
-        def mark(rounding: Rounding | None, x: tf.Tensor) -> tf.Tensor:
-            if rounding in given:
-                return given[rounding]
-            return tf.raw_ops.Print(input=x, data=[x], message=str(numbers[rounding]))
+    def remark(rounding: Rounding, x: tf.Tensor) -> tf.Tensor:
+        return x if rounding.grid.scaler else mark(rounding, x)
 
-        # An output loses its name to "Identity". This way a marker's does, and not that of the last layer.
-        return [mark(None, y) for y in source.call(inputs, mark)]
-
-    specs = source.signature(batch_size), [tf.TensorSpec(values.shape) for values in trained.values()]
-    traced = tf.function(function, autograph=False).get_concrete_function(*specs)
-    graph_def, inputs, outputs = _internals.frozen_graph(traced)
-    ports = [tf.TensorSpec.from_spec(spec, name) for spec, name in zip(tf.nest.flatten(specs), inputs, strict=True)]
-    if any((y.shape.rank or 0) > 5 for op in traced.graph.get_operations() for y in op.outputs):
-        _fence_products(graph_def)
+    frozen = freeze(source, batch_size, mark, remark=remark, substitutes={**SUBSTITUTES, "Reshape": _dense})
+    arrays = [weight.values if isinstance(weight, Rounding) else weight for weight in frozen.weights.values()]
+    specs = [*source.signature(batch_size), *(tf.TensorSpec(x.shape, x.dtype) for x in map(np.asarray, arrays))]
+    ports = list(map(tf.TensorSpec.from_spec, specs, [*frozen.inputs, *frozen.weights]))
+    # An output loses its name to "Identity". This way a marker's does, and not that of the last layer.
+    for node in frozen.graph_def.node:
+        if f"{node.name}:0" in frozen.outputs:
+            node.op, node.attr["message"].s = MARKER, b"0"
+            node.attr["U"].list.SetInParent()
     try:
-        with quiet():
-            subgraphs = read(_internals.tflite_from_graph(graph_def, ports, outputs))
+        subgraphs = read(_internals.tflite_from_graph(frozen.graph_def, ports, frozen.outputs))
     except Exception as error:  # The converter's errors share no base class.
         layer, cause = source.layer_of(str(error)), re.search(r"error: (?!.*loc\()(.+)", str(error))
         raise TfquantError(
@@ -53,11 +56,17 @@ def convert(source: Source, batch_size: int | None) -> tuple[list[Subgraph], dic
             "Replace that layer, or give the inputs a fixed shape."
         ) from error
 
+    main, count = subgraphs[0], len(frozen.inputs)
+    weights, main.inputs = main.inputs[count:], main.inputs[:count]
+    for x, array in zip(weights, arrays, strict=True):
+        x.data = array
     _name_by_layer(subgraphs, source)
-    for rounding, values in reversed(trained.items()):
-        x = subgraphs[0].inputs.pop()
-        x.data, x.rounding = values, rounding
-        x.fields.name = f"{rounding.layer}/{rounding.quantizer.name.removesuffix('_quantizer')}"
+    for x, rounding in zip(weights, frozen.weights.values(), strict=True):
+        if isinstance(rounding, Rounding):
+            x.rounding, x.fields.name = (
+                rounding,
+                f"{rounding.layer}/{rounding.quantizer.name.removesuffix('_quantizer')}",
+            )
     ops = [op for subgraph in subgraphs for op in subgraph.ops]
     if unknown := [op for op in ops if not op.is_builtin and op.kind != MARKER]:
         missing = ", ".join(dict.fromkeys(f"{op.layers[0]} uses {op.kind}" for op in unknown))
@@ -69,16 +78,37 @@ def convert(source: Source, batch_size: int | None) -> tuple[list[Subgraph], dic
     return subgraphs, markers
 
 
-def _fence_products(graph_def: tf.compat.v1.GraphDef) -> None:
-    """The converter merges a matrix product with the reshapes around it, even past the five axes that it allows."""
-    for product in [node for node in graph_def.node if node.op == "MatMul"]:
-        fence = graph_def.node.add(name=product.name, op=MARKER, input=[f"{product.name}_fenced"])
-        fence.attr["T"].type, fence.attr["message"].s, product.name = product.attr["T"].type, b"0", fence.input[0]
-        fence.attr["U"].list.SetInParent()
+def _marker(x: tf.Tensor, number: int, *others: tf.Tensor) -> tf.Tensor:
+    """Number 0 rounds nothing."""
+    return tf.raw_ops.Print(input=x, data=others or [x], message=str(number))
+
+
+def _rounded_at_run_time(x: tf.Tensor, per_sample: bool) -> tf.Tensor:
+    largest = tf.reduce_max(tf.abs(x), list(range(1, x.shape.rank)) if per_sample else -1, keepdims=True)
+    scale = tf.maximum(largest / 127, 2.0**-100)
+    return tf.round(x / scale) * scale
+
+
+def _dense(op: tf.Operation) -> tf.Tensor | None:
+    """Keras multiplies a sequence by a matrix between two reshapes, which a free batch fills with arithmetic."""
+    product = made_by(op.inputs[0], "MatMul") if re.search(r"Tensordot(_\d+)?$", op.name) else None
+    rows = product and made_by(product.inputs[0], "Reshape")
+    if not product or not rows:
+        return None
+    x, kernel = rows.inputs[0], product.inputs[1]
+    if (moved := made_by(x, "Transpose")) and np.array_equal(tf.get_static_value(moved.inputs[1]), range(x.shape.rank)):
+        x = moved.inputs[0]
+    if x.shape.rank != op.outputs[0].shape.rank or x.shape[-1] != kernel.shape[0]:
+        return None
+    if x.shape.rank > _MOST_AXES:  # The converter would drop the reshapes all the same, and then fail.
+        return tf.reshape(_marker(product.outputs[0], 0), op.inputs[1])
+    return tf.raw_ops.BatchMatMulV2(x=x, y=kernel)
 
 
 def _name_by_layer(subgraphs: list[Subgraph], source: Source) -> None:
     """Finds each operation's Keras layers, and shortens the tensors' names: those are much of a small file."""
+    for x, name in zip(subgraphs[0].inputs, source.input_names, strict=True):
+        x.fields.name = name
     callers = {0: [source.graph.name]}
     for number, subgraph in enumerate(subgraphs):
         layers = dict.fromkeys(subgraph.inputs, callers.get(number, callers[0]))
@@ -96,23 +126,3 @@ def _name_by_layer(subgraphs: list[Subgraph], source: Source) -> None:
                     x.fields.name = f"{op.layers[0]}/constant"
             for y in op.outputs:
                 y.fields.name = f"{op.layers[-1]}/{op.kind.lower()}"
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Drops what the converter and the interpreter log, most of which C++ writes straight to the descriptors."""
-    with contextlib.ExitStack() as undo:
-        null = undo.enter_context(open(os.devnull, "w"))  # noqa: PTH123
-        for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
-            stream.flush()
-            saved = os.dup(descriptor)
-            undo.callback(os.close, saved)
-            undo.callback(os.dup2, saved, descriptor)
-            os.dup2(null.fileno(), descriptor)
-        undo.enter_context(contextlib.redirect_stdout(null))
-        undo.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.ERROR)
-        # absl configures the root logger for good if it finds no handler there.
-        logging.root.addHandler(handler := logging.NullHandler())
-        undo.callback(logging.root.removeHandler, handler)
-        yield

@@ -14,7 +14,7 @@ def fuse(graph: Subgraph) -> None:
         _matmul_to_dense(op)
     _reverse_stacks(graph)
     _fuse_prelus(graph)
-    _fuse_biases(graph)
+    _fuse_channels(graph)
 
 
 def rearranged(x: Operand, layout: Layout) -> Operand:
@@ -35,7 +35,12 @@ def _fold_layout(op: Op) -> Operand | None:
 
 
 def _matmul_to_dense(op: Op) -> None:
-    if op.kind == "BATCH_MATMUL" and op.inputs[1].rounding and len(op.inputs[1].shape) == 2 and not op.options.adjX:
+    if (
+        op.kind == "BATCH_MATMUL"
+        and op.inputs[1].values is not None
+        and len(op.inputs[1].shape) == 2
+        and not op.options.adjX
+    ):
         kernel = op.inputs[1] if op.options.adjY else rearranged(op.inputs[1], np.transpose)
         keeps = len(op.inputs[0].shape) > 2
         options = schema.FullyConnectedOptionsT(keepNumDims=keeps)
@@ -68,32 +73,60 @@ def _fuse_prelus(graph: Subgraph) -> None:
     graph.prune()
 
 
-def _fuse_biases(graph: Subgraph) -> None:
-    """Moves each bias into its product, also from behind a reshape."""
+def _fuse_channels(graph: Subgraph) -> None:
+    """Moves each bias into its product, also from behind a reshape. A float kernel takes a batch norm's factors too."""
     readers, producers = graph.readers(), graph.producers()
 
-    def fuse_bias(add: Op) -> Operand | None:
-        if add.kind != "ADD" or (values := add.inputs[1].values) is None:
+    def product_behind(y: Operand, passes: tuple[str, ...]) -> Op | None:
+        while (op := producers.get(y)) and len(readers[y]) == 1:
+            if op.kind not in passes:
+                return op if op.kind in PRODUCTS and not op.options.fusedActivationFunction else None
+            y = op.inputs[0]
+        return None
+
+    def fuse_one(op: Op) -> Operand | None:
+        if op.kind not in ("ADD", "MUL") or (values := op.inputs[1].values) is None:
             return None
-        (result, bias), product = add.inputs, producers.get(add.inputs[0])
-        is_trained = bias.rounding and bias.rounding.quantizer.role == "bias"
-        # Any other constant is a bias only while the channels stay on the last axis.
-        passes = (*RESHAPES, "BATCH_TO_SPACE_ND") if is_trained else ("RESHAPE", "SQUEEZE", "BATCH_TO_SPACE_ND")
-        while product and product.kind in passes and len(readers[product.outputs[0]]) == 1:
-            product = producers.get(product.inputs[0])
-        if not product or product.kind not in PRODUCTS or len(readers[product.outputs[0]]) != 1:
+        result, operand = op.inputs
+        role = operand.rounding and operand.rounding.quantizer.role
+        # Any constant but a trained bias is one for each channel only while the channels stay on the last axis.
+        passes = RESHAPES if role == "bias" else ("RESHAPE", "SQUEEZE")
+        if role == "weight" or not (product := product_behind(result, (*passes, "BATCH_TO_SPACE_ND"))):
             return None
-        where, options = PRODUCTS[product.kind], product.options
-        fits = values.size == product.inputs[1].shape[where.axis] and (is_trained or bias.shape == result.shape[-1:])
-        has_bias = any(old.data is None or old.data.any() for old in product.inputs[where.bias :])
-        if not fits or has_bias or options.fusedActivationFunction:
+        where, kernel = PRODUCTS[product.kind], product.inputs[1]
+        bias, channels = next(iter(product.inputs[where.bias :]), ABSENT), kernel.shape[where.axis]
+        is_last = operand.shape[-1:] == result.shape[-1:] == (channels,) and result.shape == op.outputs[0].shape
+        if values.size != channels or not (role or is_last) or bias.data is None:
             return None
-        product.inputs[where.bias :] = [constant(values.ravel(), bias.fields.name)]
-        options.fusedActivationFunction = add.options.fusedActivationFunction
-        readers[result] = readers[add.outputs[0]]
+        values, old = values.ravel(), np.zeros(channels, np.float32) if bias is ABSENT else bias.data
+        if op.kind == "MUL":
+            if kernel.rounding or kernel.values is None:
+                return None
+            factors = values.reshape(-1, *[1] * (len(kernel.shape) - where.axis - 1))
+            product.inputs[1] = constant(np.multiply(kernel.values, factors, order="C"), kernel.fields.name)
+        new = old * values if op.kind == "MUL" else old + values
+        product.inputs[where.bias :] = [constant(new, operand.fields.name)]
+        product.options.fusedActivationFunction = op.options.fusedActivationFunction
+        readers[result] = readers[op.outputs[0]]
         return result
 
-    graph.rewrite(fuse_bias)
+    graph.rewrite(fuse_one)
+
+
+def merge_reshapes(graph: Subgraph) -> None:
+    """Markers keep the converter from this. Each reshape copies its tensor on a microcontroller."""
+    producers = graph.producers()
+
+    def merge(op: Op) -> Operand | None:
+        if op.kind != "RESHAPE":
+            return None
+        if (before := producers.get(op.inputs[0])) and before.kind == "RESHAPE":
+            op.inputs[0] = before.inputs[0]
+        x, y = op.inputs[0], op.outputs[0]
+        return x if x.is_static and x.shape == y.signature and y not in graph.outputs else None
+
+    graph.rewrite(merge)
+    graph.prune()
 
 
 def pool_to_convolution(op: Op) -> None:

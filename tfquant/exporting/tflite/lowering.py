@@ -16,8 +16,9 @@ from tfquant.exporting.job import to_integers
 from tfquant.exporting.source import Rounding
 from tfquant.exporting.tflite.editor import ABSENT, Op, Operand, QuantizedType, Subgraph, constant
 from tfquant.exporting.tflite.fusion import pool_to_convolution
+from tfquant.exporting.tflite.hybrid import Hybrid
 from tfquant.exporting.tflite.kernels import FIXED_OUTPUTS, KEEP_GRID, MOVES, PRODUCTS, version_for
-from tfquant.exporting.tflite.storage import activation_type, stored_weight
+from tfquant.exporting.tflite.storage import Weight, activation_type, weight_of
 from tfquant.graph import Note
 
 
@@ -29,12 +30,17 @@ class Lowering:
     markers: Mapping[Op, Rounding]
     pack: bool
     notes: list[Note] = field(default_factory=list)
+    dynamic: list[str] = field(default_factory=list)
+    """The layers whose kernels round their own inputs."""
     interface: dict[str, QuantizedType] = field(default_factory=dict)
     _targets: dict[Operand, QuantizedType | None] = field(default_factory=dict)
     _converted: dict[tuple[Operand, QuantizedType | None], Operand] = field(default_factory=dict)
 
+    _unrounded: dict[Operand, Operand] = field(default_factory=dict)
+    """For each tensor with a scale for each token, what it was rounded from."""
+
     def __post_init__(self) -> None:
-        self._weight = functools.cache(stored_weight)
+        self._weight, self._hybrid = functools.cache(weight_of), Hybrid(self.graph)
 
     def run(self, input_types: Mapping[str, str], output_types: Mapping[str, str]) -> None:
         """The main subgraph is given the wanted type of each input and output, by name and in order."""
@@ -48,22 +54,60 @@ class Lowering:
             y = graph.outputs[index]
             is_integer = _is_real(y) and dtype != "float32"
             graph.outputs[index] = self._convert(y, self._port(name, y.grid, dtype) if is_integer else None)
+        graph.prune()
 
     def _lower(self, op: Op) -> Operand | None:
         op.inputs = [self._convert(x, self._targets[x]) if x.grid and x.dtype == "uint8" else x for x in op.inputs]
-        if op in self.markers:
-            return self._convert(op.inputs[0], activation_type(self.markers[op]))
-        if op.kind not in ("SHAPE", "ARG_MAX", "ARG_MIN") and not self._make_integer(op):
-            op.inputs = [self._convert(x, None) for x in op.inputs]
-        return None
+        x = op.inputs[0] if op.inputs else ABSENT
+        if (rounding := self.markers.get(op)) and rounding.grid.scaler:
+            if not rounding.grid.scaler.spatial:
+                self._unrounded[x] = op.inputs[1]
+            return x
+        if rounding:
+            return self._convert(x, activation_type(rounding))
+        if op.kind == "CAST" and x in self.graph.inputs and (grid := self._targets[op.outputs[0]]):
+            return self._integer_input(x, grid)
+        if op.kind == "SHAPE" or (op.kind in ("ARG_MAX", "ARG_MIN") and x.dtype == "int8") or self._make_integer(op):
+            return None
+        return self._in_float(op)
+
+    def _integer_input(self, x: Operand, grid: QuantizedType) -> Operand | None:
+        """Integers, such as pixels, that are cast to float and then rounded, are on a grid with the scale 1."""
+        if x.dtype not in ("uint8", "int8", "int16") or (x.dtype, grid.dtype) == ("uint8", "int16"):
+            return None
+        if len(self._readers[x]) > 1:
+            return None
+        self._targets[x] = grid
+        return self._convert(x.quantize(x.dtype, 1), grid)
+
+    def _in_float(self, op: Op) -> Operand | None:
+        is_product = op.kind in PRODUCTS
+        weight = self._weight(op.inputs[is_product]) if op.inputs else None
+        if weight and is_product:
+            op.inputs = [x if index == 1 else self._convert(x, None) for index, x in enumerate(op.inputs)]
+            result = (op.kind == "FULLY_CONNECTED" and self._dense(op, weight)) or self._hybrid.product(op, weight)
+        else:
+            result = self._hybrid.lookup(op, weight) if weight else None
+        op.inputs = op.inputs if result else [self._convert(x, None) for x in op.inputs]
+        return result
+
+    def _dense(self, op: Op, kernel: Weight) -> Operand | None:
+        """LiteRT has kernels that round a float input as it comes."""
+        x = self._convert(self._unrounded.get(op.inputs[0], op.inputs[0]), None)
+        rounds = op.inputs[0] in self._unrounded
+        y = self._hybrid.dynamic_dense(op, x, kernel) if rounds else None
+        if not y and self.pack and (rounding := op.inputs[1].rounding) and rounding.grid.is_grouped:
+            y = self._hybrid.grouped_dense(op, x, kernel)
+        self.dynamic += op.layers[:1] if y else []
+        return y
 
     def _find_targets(self) -> None:
         """The grid that each tensor is rounded to before anything computes with it."""
-        readers = self.graph.readers()
+        readers = self._readers = self.graph.readers()
 
         def wish(op: Op | None) -> QuantizedType | None:
             if op and (rounding := self.markers.get(op)):
-                return activation_type(rounding)
+                return None if rounding.grid.scaler else activation_type(rounding)
             return self._targets.get(op.outputs[0]) if op and op.kind in MOVES and len(op.outputs) == 1 else None
 
         for tensor in reversed([*self.graph.inputs, *(y for op in self.graph.ops for y in op.outputs)]):
@@ -98,7 +142,7 @@ class Lowering:
         return self._finish(op, grid)
 
     def _move(self, op: Op, operands: list[Operand]) -> bool:
-        stored = {x: self._weight(x, "int8") or x for x in operands}
+        stored = {x: self._stored(x, "int8") or x for x in operands}
         grids = {x.grid for x in stored.values()}
         grid = grids.pop() if len(grids) == 1 else None
         if not grid and len(op.outputs) == 1 and any(x.values is None for x in operands):
@@ -112,7 +156,7 @@ class Lowering:
         where, kernel = PRODUCTS[op.kind], op.inputs[1]
         source, bias = op.inputs[where.input].grid, next(iter(op.inputs[where.bias :]), ABSENT)
         packs = self.pack and where.int4_version and dtype == "int8"
-        kernel = self._weight(kernel, "int4" if packs else "int8", (where.axis,)) or kernel
+        kernel = self._stored(kernel, "int4" if packs else "int8", where.axis) or kernel
         if not source or kernel.data is None or kernel.is_float or bias.data is None:
             return False
         op.inputs[1] = kernel
@@ -134,7 +178,7 @@ class Lowering:
         stored = {}
         for x in op.inputs:
             if x.values is not None:
-                stored[x] = self._weight(x, dtype)
+                stored[x] = self._stored(x, dtype)
                 if not stored[x] and x.values.size == 1 and np.isfinite(x.values).all():
                     scale = np.float32(abs(x.values.item()) or 1) / np.iinfo(dtype).max
                     stored[x] = self._convert(x, QuantizedType(dtype, float(scale), 0))
@@ -149,22 +193,26 @@ class Lowering:
             y.quantize(*grid)
         return True
 
+    def _stored(self, x: Operand, dtype: str, axis: int | None = None) -> Operand | None:
+        """`x` as its trained integers, if it is a weight whose scale varies along `axis` or not at all."""
+        weight = (weight := self._weight(x)) and weight.along(axis)
+        return weight.stored(dtype) if weight else None
+
     def _convert(self, x: Operand, grid: QuantizedType | None) -> Operand:
         """`x` on a grid, or in float for None."""
-        if grid is None and x.values is not None:
-            x = self._weight(x, "int8", tuple(range(len(x.shape)))) or x
-        if x.grid == grid:
+        weight = self._weight(x) if grid is None else None
+        if x.grid == grid and not weight:
             return x
         if (x, grid) not in self._converted:
-            if grid is None:
-                y = x.like("float")
-                is_per_channel, is_wide = x.fields.quantization.scale.size > 1, x.dtype == "int16"
-                self.graph.ops.append(Op("DEQUANTIZE", [x], [y], 5 if is_per_channel else 3 if is_wide else 2))
+            if weight:
+                y = self._hybrid.dequantized(weight)
+            elif grid is None:
+                y = self.graph.add("DEQUANTIZE", [x], x.like("float"), None, 3 if x.dtype == "int16" else 2)
             elif x.values is not None:
                 y = constant(to_integers(x.values, grid._asdict()), x.fields.name).quantize(*grid)
             else:
                 y = x.like(grid.dtype).quantize(*grid)
-                self.graph.ops.append(Op("QUANTIZE", [x], [y], 2 if grid.dtype == "int16" else 1))
+                self.graph.add("QUANTIZE", [x], y, None, 2 if grid.dtype == "int16" else 1)
             self._converted[x, grid] = y
         return self._converted[x, grid]
 

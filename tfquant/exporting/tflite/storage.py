@@ -1,11 +1,14 @@
 """The trained grids in TFLite's types."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from tfquant.errors import TfquantError
 from tfquant.exporting.source import Rounding
 from tfquant.exporting.tflite.editor import Operand, QuantizedType, constant
-from tfquant.formats import Integer
+from tfquant.formats import Block, Integer
+from tfquant.formats.block import WHOLE_AXIS
 
 
 def activation_type(rounding: Rounding) -> QuantizedType:
@@ -18,18 +21,22 @@ def check_format(rounding: Rounding) -> None:
     """Refuses a grid that TFLite's kernels cannot compute on."""
     grid, format, role = rounding.grid, rounding.grid.format, rounding.quantizer.role
     is_integer, is_symmetric = isinstance(format, Integer) and grid.scale is not None, not np.any(grid.zero_point)
-    if role == "activation":
+    if role == "activation" and grid.scaler:
+        plain = (Block(format, WHOLE_AXIS, spatial=spatial) for spatial in (False, True))
+        is_integer = fits = format.name == "int8_narrow" and grid.scaler in plain
+        has = "scales at run time are for int8_narrow, one for each token or sample"
+    elif role == "activation":
         fits = format.name in ("int8", "uint8") or (format.name == "int16" and is_symmetric)
-        has = "activations are int8, uint8, or int16 without a zero point"
+        has = "activations are int8, uint8, or int16 without a zero point, with a stored scale"
     elif role == "weight":
-        fits = is_symmetric and format.min < 0 and format.bits <= 8
-        has = "weights are signed integers of at most 8 bits, without a zero point"
+        fits = format.bits <= 8 and (grid.is_grouped or (is_symmetric and format.min < 0))
+        has = "weights are signed integers of at most 8 bits, with a stored scale and, but for groups, no zero point"
     else:
         fits, has = True, "biases are integers"
     if not (is_integer and fits):
         raise TfquantError(
-            f"{rounding.layer} has its {role} in {format.name}, which TFLite cannot hold: its {has}, with a stored "
-            "scale. Quantize with 'int8', 'w4a8' or 'w8a16', or export to ONNX."
+            f"{rounding.layer} has its {role} in {grid.name}, which TFLite cannot hold: its {has}. "
+            "Quantize with 'int8', 'w4a8' or 'w8a16', or export to ONNX."
         )
     if role == "activation" and grid.rounding in ("floor", "truncate"):
         raise TfquantError(
@@ -38,23 +45,55 @@ def check_format(rounding: Rounding) -> None:
         )
 
 
-def stored_weight(x: Operand, dtype: str, axes: tuple[int, ...] = ()) -> Operand | None:
-    """`x` as its trained integers, if it is a weight whose scale varies along one of `axes` or not at all.
+class Weight(NamedTuple):
+    """A trained weight as its operator takes it: `(integers - zero_point) * scale`."""
 
-    "int4" is for the weights that fit it; the others get "int8".
-    """
+    name: str
+    bits: int
+    integers: np.ndarray
+    scale: np.ndarray
+    """Along each axis it has one value, one for each index, or one for each of some equal groups."""
+    zero_point: np.ndarray
+
+    @property
+    def axes(self) -> list[int]:
+        """Those along which the grid varies."""
+        return [axis for axis, size in enumerate(self.scale.shape) if size > 1]
+
+    def along(self, axis: int | None) -> "Weight | None":
+        """With a scale for each index of this axis or one for all, and no zero point, if the grid is such."""
+        if self.zero_point.any() or not set(self.axes) <= {axis}:
+            return None
+        if axis is None or not self.axes:
+            return self
+        return self._replace(scale=self.scale.repeat(self.integers.shape[axis] // self.scale.size, axis))
+
+    def stored(self, dtype: str = "int8", *, scaled: bool = True) -> Operand:
+        """As a constant. "int4" is for the weights that fit it. Unless it is `scaled`, it holds plain integers."""
+        x = constant(self.integers.astype(np.int16) if dtype == "int16" else self.integers, self.name)
+        if dtype == "int4" and self.bits <= 4:
+            nibbles = np.append(self.integers, np.zeros(self.integers.size % 2, np.int8)).view(np.uint8) & 15
+            x.data = nibbles[::2] | nibbles[1::2] << 4
+        else:
+            dtype = x.dtype
+        return x.quantize(dtype, self.scale, axis=sum(self.axes)) if scaled else x.quantize(dtype, 1)
+
+
+def weight_of(x: Operand) -> Weight | None:
     if not (rounding := x.rounding) or rounding.values is None or rounding.quantizer.role != "weight":
         return None
-    scale = x.layout(np.broadcast_to(rounding.grid.scale, rounding.values.shape))
-    varies = [axis for axis in range(scale.ndim) if (scale != scale.take([0], axis)).any()]
-    if len(varies) > 1 or not set(varies) <= set(axes):
-        return None
-    whole = np.rint(x.data / scale).astype(np.int16 if dtype == "int16" else np.int8)
-    stored = constant(whole, x.fields.name)
-    if dtype == "int4" and rounding.grid.format.bits <= 4:
-        nibbles = np.append(whole, np.zeros(scale.size % 2, np.int8)).view(np.uint8) & 15
-        stored.data = nibbles[::2] | nibbles[1::2] << 4
-    else:
-        dtype = stored.dtype
-    scales = scale[tuple(slice(None) if axis in varies else 0 for axis in range(scale.ndim))]
-    return stored.quantize(dtype, scales, axis=sum(varies))
+    grid, shape = rounding.grid.expanded(rounding.values), rounding.values.shape
+    # TFLite's integers are signed.
+    shift = 0 if grid.format.min else (grid.format.max + 1) // 2
+    parts = grid.scale, np.asarray(0 if grid.zero_point is None else grid.zero_point, np.float32) - shift
+    scale, zero_point = (x.layout(np.broadcast_to(part, shape)) for part in parts)
+    integers = np.rint(x.data / scale + zero_point).astype(np.int8, order="C")
+    runs = tuple(slice(None, None, _run_length([scale, zero_point], axis)) for axis in range(scale.ndim))
+    return Weight(x.fields.name, grid.format.bits, integers, np.array(scale[runs]), np.array(zero_point[runs]))
+
+
+def _run_length(arrays: list[np.ndarray], axis: int) -> int:
+    """The size of the largest equal groups along the axis in which no array changes."""
+    others = tuple(each for each in range(arrays[0].ndim) if each != axis)
+    changes = [np.flatnonzero(np.diff(x, axis=axis).any(others)) + 1 for x in arrays if x.strides[axis]]
+    return int(np.gcd.reduce(np.concatenate([[arrays[0].shape[axis]], *changes])))

@@ -1,71 +1,109 @@
 """A Keras model as a TFLite file."""
 
+import contextlib
+from collections.abc import Callable
+
+import keras
 import numpy as np
 
+from tfquant import _internals
 from tfquant.errors import TfquantError, summary
 from tfquant.exporting.job import Artifact, FloatOp, Options, type_for
+from tfquant.exporting.loops import Loopless
 from tfquant.exporting.session import Metadata
 from tfquant.exporting.source import Source
-from tfquant.exporting.tflite.conversion import convert, quiet
-from tfquant.exporting.tflite.editor import Subgraph, write
-from tfquant.exporting.tflite.fusion import fuse
-from tfquant.exporting.tflite.kernels import RESHAPES
+from tfquant.exporting.tflite.conversion import convert
+from tfquant.exporting.tflite.editor import Op, Subgraph
+from tfquant.exporting.tflite.flatbuffer import write
+from tfquant.exporting.tflite.fusion import fuse, merge_reshapes
+from tfquant.exporting.tflite.kernels import PRODUCTS, RESHAPES
 from tfquant.exporting.tflite.lowering import Lowering
 from tfquant.exporting.tflite.runtime import RUNTIME, open_tflite
+from tfquant.exporting.tflite.shapes import with_true_shapes
 from tfquant.exporting.tflite.storage import check_format
 from tfquant.graph import Note
+
+Edit = Callable[[list[Subgraph]], None]
 
 _NO_ARITHMETIC = {*RESHAPES, "QUANTIZE", "DEQUANTIZE", "SHAPE", "CAST"}
 
 
-def write_tflite(source: Source, options: Options) -> Artifact:
+def write_tflite(source: Source, options: Options, edit: Edit | None = None) -> Artifact:
+    """`edit` is a target's last word on the lowered subgraphs."""
     options.allow_only(".tflite", "input_type", "output_type", "batch_size", "pack")
     for rounding in source.roundings.values():
         check_format(rounding)
-    if batch_size := options.batch_size or source.graph.flat_inputs[0].shape[0]:
-        return _write(source, options, batch_size)
-    try:
-        return _write(source, options, None)
-    except TfquantError:
-        # Recurrent loops, among others, need to know every size. Any other error comes again.
-        artifact = _write(source, options, 1)
+    if batch_size := options.batch_size or source.target.batch_size or source.graph.flat_inputs[0].shape[0]:
+        return _write(source, options, batch_size, edit)
+    if not _has_loop(source):
+        with contextlib.suppress(TfquantError):  # An error that is not about the batch comes again.
+            return _write(source, options, None, edit)
+    artifact = _write(source, options, 1, edit)
     text = "the batch size is fixed at 1, since TFLite cannot run this model with a free one; batch_size sets another"
     artifact.notes.append(Note(source.graph.name, text))
     return artifact
 
 
-def _write(source: Source, options: Options, batch_size: int | None) -> Artifact:
+def _has_loop(source: Source) -> bool:
+    layers = (layer for node in source.graph.nodes for layer in _internals.all_layers(node.layer))
+    return any(
+        isinstance(layer, keras.layers.RNN) and not (layer.unroll or isinstance(layer, Loopless)) for layer in layers
+    )
+
+
+def _write(source: Source, options: Options, batch_size: int | None, edit: Edit | None) -> Artifact:
     inputs, outputs = source.input_names, source.output_names
     subgraphs, markers = convert(source, batch_size)
+    lowerings = [Lowering(subgraph, markers, options.pack) for subgraph in subgraphs]
+    types = [{name: type_for(name, options.input_type) for name in inputs}]
+    types += [{name: type_for(name, options.output_type) for name in outputs}]
+    for lowering in lowerings:
+        fuse(lowering.graph)
+        lowering.run(*(types if lowering is lowerings[0] else ({}, {})))
+    if edit:
+        edit(subgraphs)
     for subgraph in subgraphs:
-        fuse(subgraph)
-    main, *bodies = (Lowering(subgraph, markers, options.pack) for subgraph in subgraphs)
-    input_types = {name: type_for(name, options.input_type) for name in inputs}
-    main.run(input_types, {name: type_for(name, options.output_type) for name in outputs})
-    for body in bodies:
-        body.run({}, {})
+        merge_reshapes(subgraph)
+    interface = {name: port._asdict() for name, port in lowerings[0].interface.items()}
+    float_ops, notes = _float_ops(subgraphs), _notes(source, lowerings)
     content = write(subgraphs, inputs, outputs, Metadata())
-    interface = {name: port._asdict() for name, port in main.interface.items()}
+    is_static = all(x.is_static for x in subgraphs[0].inputs)
+    del subgraphs, lowerings, lowering, subgraph  # They hold a copy of the weights.
 
     try:
-        with quiet():
-            run = open_tflite(content).run
-            # Two samples show whether a free batch works.
-            run([x[np.arange(batch_size or 2) % len(x)] for x in source.sample])
+        if not is_static:
+            content = with_true_shapes(content, [(batch_size or 1, *x.shape[1:]) for x in source.sample])
+        session = open_tflite(content)
+        # Two samples show whether a free batch works.
+        session.run([x[np.arange(batch_size or 2) % len(x)] for x in source.sample])
     except (RuntimeError, ValueError) as error:
         raise TfquantError(f"The file fails in {RUNTIME}: {summary(error)}. Nothing was written.") from error
-    notes = [*(note for lowering in (main, *bodies) for note in lowering.notes), *_notes(source)]
-    return Artifact(content, RUNTIME, run, inputs, outputs, _float_ops(subgraphs), notes, batch_size, interface)
+    return Artifact(content, RUNTIME, session.run, inputs, outputs, float_ops, notes, batch_size, interface)
 
 
 def _float_ops(subgraphs: list[Subgraph]) -> list[FloatOp]:
-    ops = [op for subgraph in subgraphs for op in subgraph.ops if op.kind not in _NO_ARITHMETIC]
-    floats = [op for op in ops if any(tensor.is_float for tensor in op.inputs + op.outputs)]
-    return [FloatOp(layer, op.kind) for op in floats for layer in op.layers]
+    def is_float(op: Op) -> bool:
+        has_integer_kernel = op.kind in PRODUCTS and not op.inputs[1].is_float
+        return (
+            op.kind not in _NO_ARITHMETIC and not has_integer_kernel and any(x.is_float for x in op.inputs + op.outputs)
+        )
+
+    return [
+        FloatOp(layer, op.kind)
+        for subgraph in subgraphs
+        for op in filter(is_float, subgraph.ops)
+        for layer in op.layers
+    ]
 
 
-def _notes(source: Source) -> list[Note]:
-    weights = [rounding for rounding in source.roundings.values() if rounding.quantizer.role == "weight"]
-    layers = dict.fromkeys(r.layer for r in weights if r.grid.integers(r.values).min() == -128)
-    text = "a weight is -128, which TFLite's specification excludes and some ARM kernels overflow on"
-    return [Note(", ".join(layers), text)] if layers else []
+def _notes(source: Source, lowerings: list[Lowering]) -> list[Note]:
+    weights = [each for each in source.roundings.values() if each.quantizer.role == "weight"]
+    groups = {
+        "a weight is -128, which TFLite's specification excludes and some ARM kernels overflow on": [
+            each.layer for each in weights if each.grid.format.min == -128 == each.grid.integers(each.values).min()
+        ],
+        "LiteRT's kernel rounds the input to 8 bits for each token in its own way, so the file is not the model "
+        "to the last bit": [layer for lowering in lowerings for layer in lowering.dynamic],
+    }
+    notes = [Note(", ".join(dict.fromkeys(layers)), text) for text, layers in groups.items() if layers]
+    return [*(note for lowering in lowerings for note in lowering.notes), *notes]
