@@ -14,6 +14,8 @@ class Target(GraphTarget):
 
     batch_size: ClassVar[int | None] = None
     """What its files fix the batch at, unless the user says otherwise."""
+    has_static_shapes: ClassVar[bool] = False
+    """Whether its files fix each open size, at that of the data."""
     is_cpu: ClassVar[bool] = True
     """Whether an ONNX file gets the edits that keep onnxruntime on integers, which a compiler does not expect."""
     accelerators: ClassVar[tuple[str, ...]] = ()
