@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfquant import _internals
-from tfquant.exporting.source import Marker, Rounding, Source
+from tfquant.exporting.source import Marker, Rounding, Source, StandIn
 from tfquant.exporting.substitutes import SUBSTITUTES, Substitute
 from tfquant.loading.graph_def import GraphDef, node_of
 
@@ -31,6 +31,7 @@ def freeze(
     remark: Marker | None = None,
     apart: bool = True,
     substitutes: Mapping[str, Substitute] = SUBSTITUTES,
+    stand_in: StandIn | None = None,
 ) -> Frozen:
     """The markers are those of `Source.call`. Unless weights stay `apart`, `mark` gets them too."""
     stored = [rounding for rounding in source.roundings.values() if apart and rounding.values is not None]
@@ -42,7 +43,8 @@ def freeze(
             return given[rounding] if rounding in given else mark(rounding, x)
 
         with _internals.substituting(substitutes):
-            return source.call(inputs, marked, remark, may_draw="StatelessRandomNormalV2" in substitutes)
+            may_draw = "StatelessRandomNormalV2" in substitutes
+            return source.call(inputs, marked, remark, may_draw=may_draw, stand_in=stand_in)
 
     signature = source.signature(batch_size)
     specs = [tf.TensorSpec(np.shape(rounding.values)) for rounding in stored]  # type: ignore[arg-type]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -18,6 +18,7 @@ from tfquant.errors import TfquantError
 from tfquant.exporting.target import Target, with_files
 from tfquant.graph import Annotations, Graph, Node, Record, annotate
 from tfquant.graph.graph import Tensor
+from tfquant.graph.recording import inlined_functions
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, intercept
 
 _SEED = "seed_generator_state"
@@ -37,6 +38,8 @@ class Rounding:
 
 
 Marker = Callable[[Rounding, tf.Tensor], tf.Tensor]
+StandIn = Callable[[Node, tuple], tf.Tensor | None]
+"""Gives a call's result in a form of the file's own, or None to run the layer."""
 Weights = tuple[list[tf.Tensor], tf.Tensor | None]
 
 
@@ -116,7 +119,13 @@ class Source:
             return self.graph.run(inputs, self._run_node)
 
     def call(
-        self, inputs: list[tf.Tensor], mark: Marker, remark: Marker | None = None, *, may_draw: bool = False
+        self,
+        inputs: list[tf.Tensor],
+        mark: Marker,
+        remark: Marker | None = None,
+        *,
+        may_draw: bool = False,
+        stand_in: StandIn | None = None,
     ) -> list[tf.Tensor]:
         """Traces the outputs, with `mark(rounding, x)` in place of each quantizer. Read `roundings` first.
 
@@ -137,7 +146,8 @@ class Source:
                 if weights:
                     kernels = map(marked, node.layer.weight_quantizers, weights[0])
                     weights = list(kernels), marked(node.layer.bias_quantizer, weights[1])
-                outputs = self._run_node(node, args, kwargs, weights)
+                if (outputs := stand_in and stand_in(node, args)) is None:
+                    outputs = self._run_node(node, args, kwargs, weights)
                 if remark and not isinstance(node.layer, Quantizer):
                     outputs = list(map(remarked, node.outputs, keras.tree.flatten(outputs)))
             for variable in node.layer.variables:
@@ -156,7 +166,10 @@ class Source:
             return y
 
         _allow_any_name(inputs[0].graph)
-        with _inlined(), keras.StatelessScope([(variables[key], value) for key, value in values.items()]) as scope:
+        with (
+            inlined_functions(),
+            keras.StatelessScope([(variables[key], value) for key, value in values.items()]) as scope,
+        ):
             outputs = self.graph.run(inputs, run)
         for op in () if may_draw else inputs[0].graph.get_operations():
             if op.type.startswith(("StatelessRandom", "StatelessMultinomial")):
@@ -182,14 +195,3 @@ def _allow_any_name(graph: tf.Graph) -> None:
     """Keras opens a scope with each layer's name, and a graph takes no spaces or accents there."""
     name_scope = graph.name_scope
     graph.name_scope = lambda name: name_scope(name and re.sub(r"[^\w./>-]", "_", name, flags=re.ASCII))
-
-
-@contextlib.contextmanager
-def _inlined() -> Iterator[None]:
-    """Keras wraps some convolutions in XLA functions, which no converter looks into."""
-    before = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    try:
-        yield
-    finally:
-        tf.config.run_functions_eagerly(before)

@@ -21,6 +21,9 @@ EXACT_PRODUCTS = "session.x64quantprecision"
 NO_INTEGER_KERNELS = "session.disable_quant_qdq"
 """Computes each operator as ONNX defines it."""
 
+SCALING = "Scaling"
+"""In the name of a node that only computes or applies a scale, which an integer kernel would hide."""
+
 _NO_ARITHMETIC = {Q, DQ, *RESHAPES, "Shape", "Size", "Cast", "ReorderInput", "ReorderOutput"}
 _INTEGER_RESULTS = {Q, "Shape", "Size", "ArgMax", "ArgMin", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _KEY = re.compile(r"/[A-Za-z0-9]+_\d+|(?<![A-Za-z0-9])t\d+")
@@ -120,7 +123,8 @@ def float_nodes(graph: ir.Graph) -> list[ir.Node]:
         if is_float and node.op_type not in _INTEGER_RESULTS:
             floats.update(node.outputs)
             is_fence = node.op_type == "Sum" and len(node.inputs) == 1
-            if node.op_type not in _NO_ARITHMETIC and "Integer" not in node.op_type and not is_fence:
+            is_integer = "Integer" in node.op_type or node.op_type == "MatMulNBits" or f"/{SCALING}_" in str(node.name)
+            if node.op_type not in _NO_ARITHMETIC and not is_integer and not is_fence:
                 found.append(node)
     return found
 

@@ -31,7 +31,8 @@ def container_for(rounding: Rounding, pack: bool) -> Container:
         # Signed activations have no kernel for unsigned weights, and every kind has one for signed weights.
         offset = -(2 ** (format.bits - 1)) if width == 8 and quantizer.role == "weight" and not format.signed else 0
         dtype = DataType[f"{'' if format.signed or offset else 'U'}INT{width}"].numpy()
-        container = Container(dtype, 21 if width in (4, 16) else 13, format.bits < width or format.narrow, offset)
+        opset = 21 if width in (4, 16) or rounding.grid.is_grouped else 13
+        container = Container(dtype, opset, format.bits < width or format.narrow, offset)
     elif rounding.grid.name.removesuffix("_sat") in _FLOAT8:
         # Opset 19 has these types, but onnxruntime moves them through a Transpose, which needs 21.
         container = Container(_FLOAT8[format.name.removesuffix("_sat")].numpy(), 21, False)
