@@ -18,6 +18,7 @@ from tfquant.ptq.histogram import Histogram
 from tfquant.ptq.moments import Moments
 from tfquant.ptq.outliers import Outliers
 from tfquant.ptq.ranges import choose_grid
+from tfquant.ptq.running import Rerunner
 from tfquant.ptq.threads import one_blas_thread
 from tfquant.registry import activation_of
 
@@ -67,9 +68,9 @@ def calibrate_activations(
         if node.layer in moments:
             moments[node.layer].add(args[0])
         observer.add(node, args[0])
-        return node.run(args, kwargs)
+        return rerun(node, args, kwargs)
 
-    carry = Carry()
+    carry, rerun = Carry(), Rerunner(observe)
     for batch in progress(batches, "Calibrating"):
         outliers.next_batch(batch.size)
         with intercept(observe), carry.step():

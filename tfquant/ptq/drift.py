@@ -11,11 +11,14 @@ from tfquant import _internals
 from tfquant.graph import Graph, Node
 from tfquant.layers import QuantizeWrapper
 from tfquant.ptq.editing import has_offset, shift_outputs
-from tfquant.ptq.preview import Channels, Preview
+from tfquant.ptq.preview import Preview, means_of
+from tfquant.ptq.running import Rerunner, round_activation
+from tfquant.ptq.threads import one_blas_thread
 from tfquant.registry import config_for
 
 
 @np.errstate(invalid="ignore", over="ignore")
+@one_blas_thread()
 def correct_drift(graph: Graph, preview: Preview) -> list[tf.Tensor]:
     """Shifts each bias so that the layer's mean output is the float model's, unless that moves the outputs away.
 
@@ -24,14 +27,15 @@ def correct_drift(graph: Graph, preview: Preview) -> list[tf.Tensor]:
     outputs for the preview's samples, as they are afterwards.
     """
     calls = Counter(node.layer for node in graph.nodes)
+    rerun = Rerunner(round_activation)
     shifts: dict[QuantizeWrapper, np.ndarray] = {}
 
     def run_shifted(node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
-        y = node.run(args, kwargs)
+        y = rerun(node, args, kwargs)
         if calls[node.layer] > 1 or node.outputs[0] not in preview.channels or not _is_correctable(node.layer):
             return y
         wanted = preview.channels[node.outputs[0]].means * np.array(graph.gains.get(node.name, 1), np.float32)
-        errors = wanted - Channels.of(y).means
+        errors = wanted - means_of(y)
         drift = errors.mean(0)
         # As much of the drift as chance alone would give is left in place (James and Stein).
         chance = errors.var(0).sum() / max(len(errors) - 1, 1)
@@ -45,7 +49,7 @@ def correct_drift(graph: Graph, preview: Preview) -> list[tf.Tensor]:
     shifted_outputs = graph.run(preview.inputs, run_shifted)
     if not shifts:
         return shifted_outputs
-    outputs = graph.run(preview.inputs)
+    outputs = graph.run(preview.inputs, rerun)
     harm = _noise(shifted_outputs, preview) - _noise(outputs, preview)
     # A few samples make most of a classifier's noise, so harm within two standard errors is taken for chance.
     if not harm.mean() <= 2 * harm.std() / np.sqrt(len(harm)):

@@ -11,6 +11,7 @@ from tfquant.registry import computes_as
 
 _DEPTHWISE = (keras.layers.DepthwiseConv1D, keras.layers.DepthwiseConv2D)
 _PRODUCTS = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D, *_DEPTHWISE)
+_LARGE = 512
 
 
 def is_matrix_product(layer: keras.Layer) -> bool:
@@ -53,17 +54,24 @@ class Moments:
         self._products = [np.zeros((groups, b.stop - b.start, b.stop - b.start), np.float32) for b in self.blocks]
         self._random = np.random.default_rng(0)
 
+    @np.errstate(over="ignore", invalid="ignore")
     def add(self, inputs: tf.Tensor) -> None:
         rows = self._sample_rows(np.asarray(inputs, np.float32))
-        rows = np.ascontiguousarray(rows.reshape(len(rows), len(self._sum), -1).transpose(1, 0, 2))
+        rows = rows.reshape(len(rows), *self._sum.shape)
         # About the first rows' mean, since float32 would lose a small spread beside a large offset.
-        self._origin = self._origin if self.rows else rows.mean(1)
-        rows -= self._origin[:, None]
-        self.rows += rows.shape[1]
-        self._sum += rows.sum(1)
+        self._origin = self._origin if self.rows else rows.mean(0)
+        rows -= self._origin
+        self.rows += len(rows)
+        self._sum += rows.sum(0)
+        rows = np.ascontiguousarray(rows.transpose(1, 0, 2))
         for block, total in zip(self.blocks, self._products, strict=True):
-            part = tf.convert_to_tensor(rows[..., block])
-            total += tf.matmul(part, part, transpose_a=True).numpy()
+            part = rows[..., block]
+            # Many small products are quicker in NumPy, and one large one on TensorFlow's threads.
+            total += (
+                part.transpose(0, 2, 1) @ part
+                if part.shape[-1] < _LARGE
+                else tf.matmul(part, part, transpose_a=True).numpy()
+            )
 
     @property
     def mean(self) -> np.ndarray:

@@ -13,10 +13,13 @@ from tfquant.data import Batch
 from tfquant.graph import Graph, Node, Tensor, is_float
 from tfquant.graph.ranges import Extent
 from tfquant.graph.sites import is_untrained
+from tfquant.ptq.threads import one_blas_thread
 
 _BATCHES = 2
 # In the largest tensor, which for a language model is its logits.
 _MOST_VALUES = 2**25
+# In all tensors together, unless that leaves too few samples.
+_ALL_VALUES, _LEAST_SAMPLES = 2**26, 32
 # Ordinary changes of data set stay well within this factor of the deviation that a batch norm remembers.
 _UNLIKE = 8
 
@@ -32,10 +35,16 @@ class Channels(NamedTuple):
 
     @classmethod
     def of(cls, tensor: tf.Tensor) -> "Channels":
-        x = tf.cast(tensor, tf.float32)
-        x = tf.reshape(x, (x.shape[0], -1, x.shape[-1]) if x.shape.rank > 1 else (-1, 1, 1))
-        low, high, energy = tf.reduce_min(x, (0, 1)), tf.reduce_max(x, (0, 1)), tf.reduce_mean(tf.square(x), (0, 1))
-        return cls(*map(np.asarray, (low, high, tf.reduce_mean(x, 1), energy)))
+        x = _by_channel(tensor)
+        # NumPy is quick along long rows, so many positions share one.
+        rows = x.reshape(
+            -1, x.shape[-1] * math.gcd(x.shape[0] * x.shape[1], 2 ** max(10 - x.shape[-1].bit_length(), 0))
+        )
+        with np.errstate(over="ignore", invalid="ignore"):
+            low, high, energy = (
+                each.reshape(-1, x.shape[-1]) for each in (rows.min(0), rows.max(0), np.einsum("ij,ij->j", rows, rows))
+            )
+            return cls(low.min(0), high.max(0), means_of(x), energy.mean(0) / len(rows))
 
     @property
     def extent(self) -> Extent:
@@ -52,6 +61,17 @@ class Channels(NamedTuple):
         return Channels(*extremes, self.means, (self.energy + other.energy) / 2)
 
 
+def means_of(tensor: tf.Tensor) -> np.ndarray:
+    """Each channel's mean, with a row for each sample."""
+    x = _by_channel(tensor)
+    return np.full(x.shape[1], 1 / x.shape[1], np.float32) @ x
+
+
+def _by_channel(tensor: tf.Tensor) -> np.ndarray:
+    x = np.asarray(tensor, np.float32)
+    return x.reshape((len(x), -1, x.shape[-1]) if x.ndim > 1 else (-1, 1, 1))
+
+
 class Preview(NamedTuple):
     """The first samples, and what the float graph's tensors were for them."""
 
@@ -64,12 +84,15 @@ class Preview(NamedTuple):
         return {tensor: seen.extent for tensor, seen in self.channels.items()}
 
 
+@one_blas_thread()
 def take_preview(graph: Graph, stream: Iterator[Batch]) -> tuple[Preview, Iterator[Batch]]:
     """Returns the stream too, with the first batches put back."""
     first = list(itertools.islice(stream, 1 if graph.flat_inputs[0].shape[0] else _BATCHES))
     alike = [batch for batch in first if [x.shape[1:] for x in batch.inputs] == [x.shape[1:] for x in first[0].inputs]]
     inputs = [np.concatenate(arrays) for arrays in zip(*(batch.inputs for batch in alike), strict=True)]
-    size = samples_within(graph, inputs, max(sizes_of(graph, inputs)), _MOST_VALUES)
+    sizes = sizes_of(graph, inputs)
+    inputs = [x[: max(samples_within(graph, inputs, sum(sizes), _ALL_VALUES), _LEAST_SAMPLES)] for x in inputs]
+    size = samples_within(graph, inputs, max(sizes), _MOST_VALUES)
     parts = [[x[start : start + size] for x in inputs] for start in range(0, len(inputs[0]), size)]
     channels: dict[Tensor, Channels] = {}
     norms = (node for node in graph.nodes if isinstance((node.norm or node).layer, keras.layers.BatchNormalization))
