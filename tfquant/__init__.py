@@ -4,7 +4,7 @@ from tfquant.cli import startup  # noqa: I001  It must come before TensorFlow.
 from tfquant import callbacks, formats, targets
 from tfquant.analysis import compare, inspect, search
 from tfquant.errors import TfquantError, TfquantWarning
-from tfquant.exporting import dump, export
+from tfquant.exporting import dump, export, run
 from tfquant.formats.fake import fake_quantize
 from tfquant.layers import Quantizer, QuantizeWrapper
 from tfquant.loading import load
@@ -33,5 +33,6 @@ __all__ = [
     "load",
     "quantize",
     "register",
+    "run",
     "search",
 ]

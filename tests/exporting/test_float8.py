@@ -64,10 +64,9 @@ def test_attention(tmp_path):
     assert_onnxruntime_agrees(model, tfquant.quantize(model, SEQUENCES, "fp8"), SEQUENCES, tmp_path / "model.onnx")
 
 
-def test_a_loop_with_quantizers_inside_is_refused(tmp_path):
-    with pytest.raises(TfquantError, match="loop has a quantizer inside a recurrent loop"):
-        tfquant.export(tfquant.quantize(recurrent(), SEQUENCES, "fp8"), tmp_path / "model.onnx")
-    assert not list(tmp_path.iterdir())
+def test_a_loop_with_quantizers_inside_is_unrolled(tmp_path):
+    model = recurrent()
+    assert_onnxruntime_agrees(model, tfquant.quantize(model, SEQUENCES, "fp8"), SEQUENCES, tmp_path / "model.onnx")
 
 
 @pytest.mark.parametrize("unroll", [False, True])

@@ -189,6 +189,7 @@ def test_padding_of_the_input_runs_on_integers(tmp_path):
 
 @pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
 def test_a_layer_that_keeps_state_is_refused_by_name(tmp_path, suffix):
-    model = keras.Sequential([keras.Input((3, 2), batch_size=2), keras.layers.GRU(2, stateful=True, name="memory")])
+    x = keras.Input((3, 2))
+    model = keras.Model(x, L.BatchNormalization(name="memory")(x, training=True))
     with pytest.raises(tfquant.TfquantError, match=r"^memory changes its state"):
-        tfquant.export(tfquant.quantize(model, normal(4, 3, 2)), tmp_path / f"model{suffix}")
+        tfquant.export(model, tmp_path / f"model{suffix}")

@@ -1,23 +1,27 @@
 """`compare`: where the accuracy went."""
 
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
 from tfquant.analysis import advice
+from tfquant.analysis.exported import FileComparison, compare_file
 from tfquant.analysis.inspection import activation_format, average_bits, weight_format
 from tfquant.analysis.measuring import Activation, Measurements, is_full, weighted_nodes
 from tfquant.analysis.results import Comparison, Distribution, Error, Finding, LayerComparison
 from tfquant.analysis.scoring import Scorer, with_labels
 from tfquant.analysis.units import Unit, bytes_of, units_of
-from tfquant.data import batches
 from tfquant.errors import TfquantError
+from tfquant.exporting.running import is_runnable
 from tfquant.graph import Graph, Note, Record, example_for, quantizers_in, trace, trace_quantized
+from tfquant.layers.carry import Carry
 from tfquant.loading import as_model
 from tfquant.metrics import Gap, add_outputs, sqnr_of, worst_sqnr
 from tfquant.progress import progress
 from tfquant.ptq.sensitivity import Probe
+from tfquant.ptq.streams import batches_for
 from tfquant.ptq.twins import Twins
 from tfquant.quiet import quiet
 
@@ -40,7 +44,7 @@ def compare(
     steps: int | None = None,
     batch_size: int | None = None,
     metric: Any = None,
-) -> Comparison:
+) -> Comparison | FileComparison:
     """Measures the error of `quantized` in each layer and end to end, and suggests rules for the worst layers.
 
     >>> result = compare(model, quantized, images)
@@ -48,13 +52,17 @@ def compare(
 
     Args:
         model: The float model, or its path.
-        quantized: The model that was made from it, or its path.
+        quantized: The model that was made from it, or its path. For an exported `.onnx` or `.tflite` file, the
+            result is the end-to-end error, the metric, the size and the latency in that file's runtime.
         data: Inputs of any kind that `quantize` takes, with or without labels. They are read once.
         labels: An array of labels for the first output, if `data` has none.
         steps: The most batches to take from `data`.
         batch_size: Samples to run at once.
         metric: A Keras metric, its name or a function. By default accuracy, or else the mean squared error.
     """
+    scorer = Scorer(metric)
+    if is_runnable(quantized):
+        return compare_file(as_model(model), Path(quantized).expanduser(), data, labels, steps, batch_size, scorer)
     model, quantized = as_model(model), as_model(quantized)
     _check_roles(model, quantized)
     example, data = example_for(model, data)
@@ -64,21 +72,21 @@ def compare(
         raise TfquantError("The models differ in their inputs or outputs. Pass the model that was quantized.")
     units, twins = units_of(grids), Twins(graph, record.recipe, model, example)
 
-    stream = batches(data, graph.inputs, steps=steps, batch_size=batch_size)
+    stream = batches_for(model, record.states, data, graph.inputs, steps=steps, batch_size=batch_size)
     if labels is not None:
         stream = with_labels(stream, labels, uses_all=steps is None)
     gaps = {name: Gap() for name in graph.output_names}
-    measured, scorer, samples = Measurements(twins, units), Scorer(metric), 0
+    measured, carry, samples = Measurements(twins, units), Carry(), 0
     sample: list[list[np.ndarray]] = []
     for batch in progress(stream, "Comparing"):
-        references, outputs = source.run(batch.inputs), measured.add(batch.inputs)
+        with carry.step():
+            references, outputs = source.run(batch.inputs), measured.add(batch.inputs)
         add_outputs(gaps.values(), references, outputs)
         if batch.labels is not None:
             scorer.add(batch.labels, references[0], outputs[0])
         samples += batch.size
         sample += [] if is_full(sample) else [batch.inputs]
-    if metric is not None and scorer.score is None:
-        raise TfquantError("A metric needs labels. Pass labels=, or data that has them.")
+    score = scorer.finish()
 
     noises = _sensitivities(twins, units, sample)
     by_hand = Note(quantized.name, "it records no recipe, so each layer is compared with its own unrounded weights")
@@ -89,7 +97,7 @@ def compare(
         sqnr=worst_sqnr(gaps.values()),
         agreement=min((gap.agreement for gap in gaps.values() if gap.agreement is not None), default=None),
         outputs=gaps,
-        metric=scorer.score,
+        metric=score,
         bytes=sum(unit.bytes for unit in units),
         float_bytes=bytes_of(model.weights),
         average_bits=average_bits(units),

@@ -20,6 +20,7 @@ class Scorer:
     def __init__(self, metric: Any) -> None:
         # As in `compile`, "accuracy" is whichever kind fits the labels.
         self._metric = None if metric in ("accuracy", "acc") else metric
+        self._is_wanted = metric is not None
         self._copies: list[keras.metrics.Metric] = []
 
     def add(self, labels: np.ndarray, reference: Any, actual: Any) -> None:
@@ -34,8 +35,9 @@ class Scorer:
         except Exception as error:
             raise TfquantError(f"The metric failed: {summary(error)}. Check the labels and metric=.") from error
 
-    @property
-    def score(self) -> Score | None:
+    def finish(self) -> Score | None:
+        if self._is_wanted and not self._copies:
+            raise TfquantError("A metric needs labels. Pass labels=, or data that has them.")
         values = [float(np.mean(copy.result())) for copy in self._copies]
         return Score(self._copies[0].name, *values) if values else None
 

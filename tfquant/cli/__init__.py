@@ -12,7 +12,7 @@ from tfquant.quiet import DEBUG, quiet
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one subcommand. The user sees tfquant's own messages, and no other library's."""
     arguments = make_parser().parse_args(argv)
-    from tfquant.cli.commands import run
+    from tfquant.cli.commands import dispatch
 
     with quiet(), warnings.catch_warnings():
         if not DEBUG:
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.simplefilter("always", TfquantWarning)
         warnings.showwarning = _show_warning
         try:
-            run(arguments)
+            dispatch(arguments)
         except KeyboardInterrupt:
             return 130
         except Exception as error:

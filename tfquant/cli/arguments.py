@@ -6,9 +6,10 @@ from argparse import ArgumentParser, ArgumentTypeError
 COMMANDS = {
     "quantize": "Calibrates a float model and writes the quantized one.",
     "export": "Writes a file for a runtime, and checks it against the model.",
+    "run": "Runs an exported ONNX or TFLite file, and writes its outputs as real numbers.",
     "dump": "Writes every weight and activation as integers.",
     "inspect": "Shows what each layer would become, and why.",
-    "compare": "Shows where a quantized model loses accuracy.",
+    "compare": "Shows where a quantized model loses accuracy, or what an exported file gives in its runtime.",
     "search": "Finds a mixed-precision recipe for a budget.",
 }
 
@@ -51,6 +52,12 @@ def make_parser() -> ArgumentParser:
     export.add_argument("--allow-mismatch", action="store_true", help="write a file that is far from its model")
     export.add_argument("--float-bias", action="store_true", help="store biases as float32")
 
+    run = subparsers.add_parser("run", help=COMMANDS["run"], description=COMMANDS["run"], allow_abbrev=False)
+    run.add_argument("model", help="an .onnx or .tflite file")
+    run.add_argument("-o", "--output", required=True, help="the .npy file to write, or .npz for several outputs")
+    run.add_argument("--batch-size", type=int, help="samples to run at once; with a state, the number of streams")
+    _add_data(run, "the inputs", required=True)
+
     dump = command("dump", output="the folder to write")
     _add_data(dump, "inputs whose activations to write; without them, only the weights", required=False)
     dump.add_argument("--floats", action="store_true", help="write the float values too")
@@ -58,7 +65,7 @@ def make_parser() -> ArgumentParser:
     _add_recipe(command("inspect", json=True))
 
     compare = command("compare", json=True)
-    compare.add_argument("quantized", help="the quantized model's file")
+    compare.add_argument("quantized", help="the quantized model's file, or an exported .onnx or .tflite file")
     compare.add_argument("-o", "--output", help="an HTML page to write")
     compare.add_argument("--labels", metavar="FILE", help="a .npy file; a .npz file's 'y' is used without asking")
     _add_data(compare, "inputs to compare the models on", required=True)

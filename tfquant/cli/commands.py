@@ -3,6 +3,7 @@
 import json
 import runpy
 from argparse import Namespace
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +11,21 @@ import keras
 import numpy as np
 
 import tfquant
-from tfquant.data import input_names, read_data
+from tfquant.analysis.results import Comparison
+from tfquant.data import Data, Nested, input_names, read_data
 from tfquant.errors import TfquantError, check_choice, summary
+from tfquant.exporting.report import describe_sqnrs
+from tfquant.exporting.running import inputs_of, is_runnable, open_file
 from tfquant.files import protect, replacing
-from tfquant.graph import trace
+from tfquant.graph import read_record, trace
 from tfquant.loading.frozen import frozen_inputs, is_frozen_graph, read_frozen
 from tfquant.recipe import as_recipe
 
 
-def run(arguments: Namespace) -> None:
+def dispatch(arguments: Namespace) -> None:
     given = vars(arguments)
     inputs = (given.get(name) for name in ("model", "quantized", "data", "labels", "recipe"))
-    protect(given.get("output"), *inputs, *arguments.code)
+    protect(given.get("output"), *inputs, *given.get("code", ()))
     globals()[arguments.command](arguments)
 
 
@@ -29,10 +33,12 @@ def quantize(arguments: Namespace) -> None:
     output, recipe = Path(arguments.output), as_recipe(arguments.recipe)
     check_choice("model file type", output.suffix.lower(), (".h5", ".keras"))
     model = _model(arguments, arguments.model)
-    quantized = tfquant.quantize(model, _data(arguments, model), recipe, steps=arguments.steps)
+    quantized = tfquant.quantize(model, _data(arguments, model, recipe.states), recipe, steps=arguments.steps)
     with replacing(output) as draft:
         quantized.save(draft)
     print(f"Wrote {output}." if arguments.data else f"Wrote {output}. It has no ranges yet: train it before export.")
+    if sqnrs := read_record(quantized).sqnrs:
+        print(describe_sqnrs(sqnrs))
 
 
 def export(arguments: Namespace) -> None:
@@ -41,6 +47,24 @@ def export(arguments: Namespace) -> None:
     options = {name: getattr(arguments, name) for name in (*names, "target", "accelerator", "vnni", "allow_mismatch")}
     float16 = False if arguments.float16 is None else arguments.float16 or True
     _show(arguments, tfquant.export(model, arguments.output, _data(arguments, model), float16=float16, **options))
+
+
+def run(arguments: Namespace) -> None:
+    output, session = Path(arguments.output), open_file(arguments.model)
+    check_choice("output file type", output.suffix.lower(), (".npy", ".npz"))
+    names = keras.tree.flatten(session.metadata.outputs or session.outputs)
+    if output.suffix.lower() == ".npy" and len(names) > 1:
+        raise TfquantError(f"{arguments.model} has the outputs {names}, and a .npy file holds one. Write a .npz file.")
+    data = _read(arguments, inputs_of(session), session.metadata.states)
+    arrays = keras.tree.flatten(
+        tfquant.run(arguments.model, data, steps=arguments.steps, batch_size=arguments.batch_size)
+    )
+    with replacing(output) as draft, draft.open("wb") as file:
+        if output.suffix.lower() == ".npy":
+            np.save(file, arrays[0])
+        else:
+            np.savez(file, **dict(zip(names, arrays, strict=True)))
+    print(f"Wrote {output}: {', '.join(f'{name} {y.shape}' for name, y in zip(names, arrays, strict=True))}.")
 
 
 def dump(arguments: Namespace) -> None:
@@ -55,10 +79,17 @@ def inspect(arguments: Namespace) -> None:
 
 
 def compare(arguments: Namespace) -> None:
-    model, quantized = (_model(arguments, path) for path in (arguments.model, arguments.quantized))
+    is_file = is_runnable(arguments.quantized)
+    if is_file and arguments.output:
+        raise TfquantError(
+            "The HTML page shows each layer, so it needs the quantized Keras model. Give that, or no -o."
+        )
+    model = _model(arguments, arguments.model)
+    quantized = arguments.quantized if is_file else _model(arguments, arguments.quantized)
+    states = open_file(quantized).metadata.states if is_file else read_record(quantized).states
     labels = np.asarray(read_data(arguments.labels, [], ["y"])) if arguments.labels else None
-    result = tfquant.compare(model, quantized, _data(arguments, model), labels, steps=arguments.steps)
-    if arguments.output:
+    result = tfquant.compare(model, quantized, _data(arguments, model, states), labels, steps=arguments.steps)
+    if arguments.output and isinstance(result, Comparison):
         result.save(arguments.output)
     _show(arguments, result)
 
@@ -83,10 +114,22 @@ def _model(arguments: Namespace, path: str) -> keras.Model:
     return tfquant.load(path, custom_objects or None, safe_mode=not arguments.unsafe)
 
 
-def _data(arguments: Namespace, model: keras.Model | str) -> Any:
+def _data(arguments: Namespace, model: keras.Model | str, states: Collection[str] = ()) -> Data:
     if arguments.data is None:
         return None
-    inputs = frozen_inputs(read_frozen(Path(model))) if is_frozen_graph(model) else trace(model).inputs
+    if is_frozen_graph(model):
+        return _read(arguments, frozen_inputs(read_frozen(Path(model))), ())
+    return _read(arguments, trace(model).inputs, states or read_record(model).states)
+
+
+def _read(arguments: Namespace, inputs: Nested[keras.KerasTensor], states: Collection[str]) -> Data:
+    """The data for the inputs that are not states."""
+    if states:
+        inputs = {
+            name: x
+            for name, x in zip(input_names(inputs), keras.tree.flatten(inputs), strict=True)
+            if name not in states
+        }
     options = {name: getattr(arguments, name) for name in ("key", "scale", "mean", "std")}
     return read_data(arguments.data, inputs, input_names(inputs), **options)
 

@@ -42,7 +42,8 @@ def steps_of(
         zeros = {index: np.zeros((batch.size, *specs[index].shape[1:]), specs[index].dtype) for index in links}
         return Batch([zeros[index] if index in links else next(given) for index in range(len(specs))], batch.labels)
 
-    return map(complete, batches(data, others, steps=steps, batch_size=batch_size or specs[0].shape[0] or 1)), links
+    streams = batch_size or max(x.shape[0] or 1 for x in specs)
+    return map(complete, batches(data, others, steps=steps, batch_size=streams)), links
 
 
 def whole_steps(stream: Iterator[Batch], size: int) -> Iterator[Batch]:

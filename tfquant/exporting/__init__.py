@@ -2,3 +2,4 @@
 
 from tfquant.exporting.api import export
 from tfquant.exporting.dumping import dump
+from tfquant.exporting.running import run

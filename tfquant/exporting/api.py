@@ -12,18 +12,22 @@ import numpy as np
 import tensorflow as tf
 
 from tfquant import _internals
-from tfquant.data import Batch, batches, generated_batch
+from tfquant.data import Batch, generated_batch
+from tfquant.data.streams import Feedback, Links, steps_of
 from tfquant.errors import TfquantError, check_choice
 from tfquant.exporting.job import Artifact, InterfaceTypes, Options
+from tfquant.exporting.loops import unroll_loops
 from tfquant.exporting.onnx import write_onnx
 from tfquant.exporting.onnx.frozen import convert_frozen
 from tfquant.exporting.report import ExportReport, describe_float_ops
 from tfquant.exporting.source import Source
+from tfquant.exporting.states import carrying, with_state_types
 from tfquant.exporting.target import Target, with_files
 from tfquant.exporting.tflite import write_tflite
 from tfquant.exporting.verification import GENERATED_SAMPLES, NUDGES, Function, verify
 from tfquant.files import PathLike, protect, replacing
 from tfquant.graph import Copier, Graph, example_for, quantizers_in, read_record, trace
+from tfquant.graph.states import open_states
 from tfquant.graph.target import TARGETS
 from tfquant.layers import Quantizer
 from tfquant.loading import as_model
@@ -118,6 +122,8 @@ def export(
         notes=artifact.notes,
         all_float=artifact.all_float,
         findings=artifact.findings,
+        states=artifact.states,
+        model_sqnrs=artifact.model_sqnrs,
     )
 
 
@@ -134,13 +140,16 @@ def _convert_model(
         chosen = owner
     if options.accelerator and not (chosen.accelerators and suffix in chosen.writers):
         raise TfquantError(f"accelerator does not apply to this target's {suffix} files. Leave it out, or set target.")
-    source, stream = open_source(model, data, steps, chosen.name)
+    source, stream, links = open_source(model, data, steps, chosen.name)
     options.check_names(source.input_names, source.output_names)
-    artifact = {**WRITERS, **chosen.writers}[suffix](source, options)
+    artifact = {**WRITERS, **chosen.writers}[suffix](source, with_state_types(source, options))
     artifact.notes[:0] = [*source.record.notes, *source.graph.notes]
     if not source.roundings:
         artifact.all_float = "the model is not quantized"
-    return artifact, source.run, stream, [functools.partial(source.run, nudge=nudge) for nudge in NUDGES]
+    artifact.states, artifact.model_sqnrs = source.graph.states, dict(source.record.sqnrs)
+    variants: list[Function] = [functools.partial(source.run, nudge=nudge) for nudge in NUDGES]
+    # The model and the file each go on from their own state.
+    return carrying(artifact, links), source.run, Feedback(source.run, links).fill(stream), variants
 
 
 def _native_targets() -> dict[str, Target]:
@@ -149,8 +158,10 @@ def _native_targets() -> dict[str, Target]:
     return {suffix: target for target in targets for suffix in target.writers if suffix not in WRITERS}
 
 
-def open_source(model: Any, data: Any, steps: int | None, target: str | None = None) -> tuple[Source, Iterator[Batch]]:
-    """A model as it will be deployed, and the batches to run it on."""
+def open_source(
+    model: Any, data: Any, steps: int | None, target: str | None = None
+) -> tuple[Source, Iterator[Batch], Links]:
+    """A model as it will be deployed, the batches to run it on, and the states to carry between those."""
     model = as_model(model)
     _check_exportable(model)
     example, data = example_for(model, data)
@@ -163,9 +174,15 @@ def open_source(model: Any, data: Any, steps: int | None, target: str | None = N
         graph.warn_of_notes(f"What is written differs from {model.name!r}")
     if is_mixed:
         graph.note(model.name, "it computes in 16-bit floats; the file, and the check, use float32 between the grids")
-    stream = iter([_generated(graph)]) if data is None else batches(data, graph.inputs, steps=steps)
+    links = open_states(graph, record.states)
+    unroll_loops(graph, record.target)
+    if data is None:
+        generated, count = _generated(graph).inputs, GENERATED_SAMPLES if links else 1
+        stream: Iterator[Batch] = (Batch([np.roll(x, step) for x in generated]) for step in range(count))
+    else:
+        stream, links = steps_of(data, graph.inputs, links, steps, None)
     first = next(stream)
-    return Source(record.restore(graph), record, first.inputs), itertools.chain([first], stream)
+    return Source(record.restore(graph), record, first.inputs), itertools.chain([first], stream), links
 
 
 def _check_exportable(model: keras.Model) -> None:

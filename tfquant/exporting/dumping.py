@@ -55,7 +55,7 @@ def dump(
         raise TfquantError(f"Model {model.name!r} is not quantized. Pass what tfquant.quantize returns.")
     if data is None and not weights_only:
         raise TfquantError("Activations depend on the input. Pass data, or weights_only=True.")
-    source, _ = open_source(model, data, 1)
+    source, *_ = open_source(model, data, 1)
     tensors = [tensor for tensor in _collect(source) if tensor.weight or not weights_only]
     manifest: dict[str, Any] = {
         **_HEADER,

@@ -94,6 +94,8 @@ class Artifact:
     all_float: str | None = None
     """Why every operation is in float, if that is so. It takes the place of `float_ops`."""
     findings: Findings | None = None
+    states: dict[str, str] = field(default_factory=dict)
+    model_sqnrs: dict[str, float] = field(default_factory=dict)
 
 
 def to_integers(x: np.ndarray, port: dict[str, Any]) -> np.ndarray:

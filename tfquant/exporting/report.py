@@ -1,7 +1,8 @@
 """What an export found."""
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,10 @@ class ExportReport:
     """Why every operation is in float, if that is so. `float_ops` is then empty."""
     findings: Findings | None = None
     """What the target's own tools found, such as the memory that the file needs."""
+    states: dict[str, str] = field(default_factory=dict)
+    """For each input that is a state, the output that is its next value."""
+    model_sqnrs: dict[str, float] = field(default_factory=dict)
+    """For each output, the Keras model against the float one when it was quantized, in dB."""
 
     @property
     def missing_in_migraphx(self) -> dict[str, list[str]] | None:
@@ -57,8 +62,10 @@ class ExportReport:
                 f"  {name}: {port['dtype']}, scale {port['scale']:.9g}, zero point {port['zero_point']}"
                 for name, port in self.interface.items()
             ),
+            *(f"  {name} is a state: give it the last call's {output}" for name, output in self.states.items()),
             f"In {self.runtime}, against the source on {samples:,} {origin} inputs:",
             *(f"  {name}: {gap}" for name, gap in self.gaps.items()),
+            *([describe_sqnrs(self.model_sqnrs)] if self.model_sqnrs else []),
             f"In float: everything, since {self.all_float}"
             if self.all_float
             else f"In float: {describe_float_ops(self.float_ops) or 'nothing'}",
@@ -66,6 +73,11 @@ class ExportReport:
             *(f"Note on {note}" for note in self.notes),
         ]
         return "\n".join(lines)
+
+
+def describe_sqnrs(sqnrs: Mapping[str, float]) -> str:
+    figures = ", ".join(f"{name} {sqnr:.1f} dB" for name, sqnr in sqnrs.items())
+    return f"The model against float, when it was quantized: {figures}"
 
 
 def describe_float_ops(float_ops: list[FloatOp]) -> str:

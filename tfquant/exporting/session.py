@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 import keras
 import numpy as np
 
-from tfquant.data import Nested, input_names
+from tfquant.data import Nested
 from tfquant.data.streams import Links
 from tfquant.exporting.job import from_integers, to_integers
 from tfquant.graph import Graph
-from tfquant.graph.states import expose_states, links_of, output_names
 from tfquant.layers.arguments import decode, encode
 
 METADATA_KEY = "tfquant"
@@ -29,6 +28,12 @@ class Metadata:
     grids: Mapping[str, dict] = field(default_factory=dict)
     """The dtype, scale and zero point of each integer input and output that stands for real numbers."""
     channels_first: Sequence[str] = ()
+
+    @classmethod
+    def of(
+        cls, graph: Graph, grids: Mapping[str, dict] | None = None, channels_first: Sequence[str] = ()
+    ) -> "Metadata":
+        return cls(*graph.own_names, graph.states, grids or {}, channels_first)
 
     def links(self, inputs: Sequence[str], outputs: Sequence[str]) -> Links:
         return {inputs.index(name): outputs.index(output) for name, output in self.states.items()}
@@ -76,12 +81,3 @@ class Session:
         """Inputs and outputs are as the Keras model has them, whatever the file's types and layout."""
         results, grids = self.call(self.feed(arrays)), self.metadata.grids
         return [from_integers(results[name], grids[name]) if name in grids else results[name] for name in self.outputs]
-
-
-def open_states(graph: Graph, states: Mapping[str, str | int]) -> Metadata:
-    """Describes the model, and makes the state of its stateful layers inputs and outputs of the graph."""
-    pack = keras.tree.pack_sequence_as
-    nested = pack(graph.inputs, input_names(graph.inputs)), pack(graph.outputs, output_names(graph))
-    links = {**links_of(graph, states), **expose_states(graph)}
-    inputs, outputs = input_names(graph.inputs), output_names(graph)
-    return Metadata(*nested, {inputs[index]: outputs[output] for index, output in links.items()})

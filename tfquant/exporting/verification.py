@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from tfquant.data import Batch
 from tfquant.errors import TfquantError, summary, warn
 from tfquant.exporting.job import Artifact
+from tfquant.exporting.session import Session
 from tfquant.graph import Note
 from tfquant.metrics import Gap
 from tfquant.progress import progress
@@ -92,7 +93,7 @@ def _run(artifact: Artifact, batch: Batch, expected: Sequence[ArrayLike]) -> lis
     return outputs
 
 
-def run_in_parts(artifact: Artifact, batch: Batch) -> list[np.ndarray]:
+def run_in_parts(artifact: Artifact | Session, batch: Batch) -> list[np.ndarray]:
     size = artifact.batch_size
     if size in (None, batch.size):
         return artifact.run(batch.inputs)

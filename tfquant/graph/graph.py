@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tfquant.errors import warn
 from tfquant.layers import Quantizer, QuantizeWrapper
+from tfquant.layers.carry import carried
 from tfquant.recipe import Site
 from tfquant.registry import QuantizeConfig, config_for
 
@@ -76,7 +77,8 @@ class Node:
         # Some augmentations draw random numbers even when they do not use them, and no file can hold that.
         if self.config.training_only and not kwargs.get("training") and not keras.tree.is_nested(args[0]):
             return keras.ops.cast(args[0], self.outputs[0].dtype)
-        outputs = self.layer(*args, **{"training": False, **kwargs})
+        with carried(self.layer):
+            outputs = self.layer(*args, **{"training": False, **kwargs})
         return self.norm.layer(outputs) if self.norm and not isinstance(self.layer, QuantizeWrapper) else outputs
 
 
@@ -103,6 +105,10 @@ class Graph:
     """By layer, why it stays float."""
     origins: dict[str, tuple[str, str]] = field(default_factory=dict)
     """For each layer that a pass added, the name and class of the user's layer that it stands for."""
+    states: dict[str, str] = field(default_factory=dict)
+    """After `open_states`: for each input that is a state, the output that is its next value."""
+    own_names: tuple[Any, Any] = (None, None)
+    """After `open_states`: the names of the model's own inputs and outputs, nested as it has them."""
 
     @property
     def flat_inputs(self) -> list[Tensor]:

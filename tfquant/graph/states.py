@@ -38,7 +38,16 @@ def output_names(graph: Graph) -> list[str]:
     )
 
 
-def expose_states(graph: Graph) -> Links:
+def open_states(graph: Graph, states: Mapping[str, str | int]) -> Links:
+    """Readies a model's own graph for a file, in which every state is an input and an output."""
+    pack = keras.tree.pack_sequence_as
+    graph.own_names = pack(graph.inputs, input_names(graph.inputs)), pack(graph.outputs, output_names(graph))
+    links = {**links_of(graph, states), **_expose_stateful(graph)}
+    graph.states = {input_names(graph.inputs)[index]: output_names(graph)[output] for index, output in links.items()}
+    return links
+
+
+def _expose_stateful(graph: Graph) -> Links:
     """Gives each stateful layer its state as further inputs and outputs of the graph, which become flat lists."""
     inputs: dict[int, Tensor] = {}
     latest: dict[int, Tensor] = {}

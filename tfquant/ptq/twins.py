@@ -78,13 +78,19 @@ def _match(graph: Graph, float_graph: Graph) -> dict[Node, Node]:
         if isinstance(layer, Quantizer | Smoothing) or not layer.weights:
             continue
         twin = by_name.get(node.name)
-        if twin is None or [w.shape for w in twin.layer.weights] != [w.shape for w in layer.weights]:
+        if twin is None or _shapes(twin.layer) != _shapes(layer):
             raise TfquantError(
                 f"The float model has no layer like the quantized model's {node.name!r}. "
                 "Pass the model that it was made from."
             )
         twins[node] = twin
     return twins
+
+
+def _shapes(layer: keras.Layer) -> list[tuple[int, ...]]:
+    """Those of its weights, without the ranges of any quantizers in its cells."""
+    ranges = {id(weight) for quantizer in quantizers_in(layer) for weight in quantizer.weights}
+    return sorted(tuple(weight.shape) for weight in layer.weights if id(weight) not in ranges)
 
 
 def _with_mask(y: tf.Tensor, source: tf.Tensor) -> Any:

@@ -36,7 +36,7 @@ def fill_constants(graph: ir.Graph, roundings: Mapping[str, Rounding], pack: boo
             constants[x] = _Constant(rounding, values, np.broadcast_to(channels, values.shape))
     graph.inputs[:] = [x for x in graph.inputs if x not in constants]
 
-    for node in find(graph, *RESHAPES):
+    for node in find(graph, *RESHAPES, "Gather"):
         if node.inputs[0] in constants and all(map(edits.is_constant, node.inputs[1:])):
             rounding, *arrays = constants[node.inputs[0]]
             constants[node.outputs[0]] = _Constant(rounding, *(reshaped(node, each) for each in arrays))

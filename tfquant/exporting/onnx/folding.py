@@ -11,7 +11,7 @@ from tfquant.exporting.onnx.edits import RESHAPES, array, constant, find, is_con
 
 def fold_constants(graph: ir.Graph) -> None:
     """TensorFlow has folded its own graph. This folds what tf2onnx adds: casts of indices, and changes of layout."""
-    for node in find(graph, *RESHAPES, "Cast", "Concat"):
+    for node in find(graph, *RESHAPES, "Gather", "Cast", "Concat"):
         x = node.inputs[0]
         if not x or not all(map(is_constant, node.inputs)):
             continue
@@ -36,7 +36,9 @@ def fix_reshapes(graph: ir.Graph) -> None:
 
 
 def reshaped(node: ir.Node, values: np.ndarray) -> np.ndarray:
-    """What one of `RESHAPES` makes of the values."""
+    """What one of `RESHAPES`, or a Gather, makes of the values."""
+    if node.op_type == "Gather":
+        return np.take(values, array(node.inputs[1]), node.attributes.get_int("axis", 0))
     argument = tuple(array(node.inputs[1])) if len(node.inputs) > 1 else None
     match node.op_type:
         case "Transpose":

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
 
-from tfquant.exporting.onnx.edits import find
+from tfquant.exporting.onnx.edits import find, rewire
 from tfquant.exporting.substitutes import Substitute, made_by
 
 _CARRIER = "PyFuncStateless"
@@ -15,10 +15,11 @@ _CARRIER = "PyFuncStateless"
 
 
 def onnx_op(
-    op_type: str, inputs: Sequence[tf.Tensor], *results: tf.TensorSpec, domain: str = "", **attributes: object
+    op_type: str, inputs: Sequence[tf.Tensor | None], *results: tf.TensorSpec, domain: str = "", **attributes: object
 ) -> list[tf.Tensor]:
-    """An operator of ONNX itself, as a part of the traced graph."""
-    token = json.dumps([op_type, domain, attributes])
+    """An operator of ONNX itself, as a part of the traced graph. None leaves an optional input out."""
+    token = json.dumps([op_type, domain, attributes, [x is not None for x in inputs]])
+    inputs = [x for x in inputs if x is not None]
     outputs = tf.raw_ops.PyFuncStateless(input=inputs, token=token, Tout=[spec.dtype for spec in results])
     return [tf.ensure_shape(y, spec.shape) for y, spec in zip(outputs, results, strict=True)]
 
@@ -26,7 +27,9 @@ def onnx_op(
 def unpack_onnx_ops(model: ir.Model) -> None:
     for graph in model.graphs():
         for node in find(graph, _CARRIER):
-            node.op_type, node.domain, attributes = json.loads(node.attributes["token"].as_string())
+            node.op_type, node.domain, attributes, is_given = json.loads(node.attributes["token"].as_string())
+            given = iter(node.inputs)
+            rewire(node, *(next(given) if flag else None for flag in is_given))
             node.attributes.clear()
             node.attributes.update({each.name: each for each in ir.convenience.convert_attributes(attributes)})
 

@@ -19,9 +19,11 @@ from tfquant.exporting.onnx.edits import DQ, Q
 from tfquant.exporting.onnx.float16 import as_float16
 from tfquant.exporting.onnx.interface import set_interface
 from tfquant.exporting.onnx.isolation import isolate_narrow_types
+from tfquant.exporting.onnx.recurrent import use_operators
 from tfquant.exporting.onnx.runtime import EXACT_PRODUCTS, NO_INTEGER_KERNELS, as_artifact, layer_name, names_of
 from tfquant.exporting.onnx.storage import container_for
 from tfquant.exporting.onnx.substitutes import ONNX_SUBSTITUTES
+from tfquant.exporting.session import METADATA_KEY, Metadata
 from tfquant.exporting.source import Rounding, Source
 from tfquant.exporting.substitutes import SUBSTITUTES
 from tfquant.graph import Note
@@ -29,6 +31,7 @@ from tfquant.graph import Note
 
 def write_onnx(source: Source, options: Options) -> Artifact:
     target = source.target
+    use_operators(source.graph)
     batch_size = options.batch_size or target.batch_size or source.graph.flat_inputs[0].shape[0]
     roundings = list(source.roundings.values())
     options.refuse_float16_if(bool(roundings))
@@ -57,6 +60,7 @@ def write_onnx(source: Source, options: Options) -> Artifact:
         kernels.keep_as_written(graph)
     slowed = [] if setting else kernels.avoid_saturation(graph)
     rename(model, source.graph.name, source.layer_of)
+    model.metadata_props[METADATA_KEY] = Metadata.of(source.graph, interface, channels_first).to_json()
     if options.float16:
         sample = Batch(source.sample)
         return as_float16(model, options.float16, sample, channels_first=channels_first, batch_size=batch_size)

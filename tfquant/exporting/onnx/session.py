@@ -1,0 +1,33 @@
+"""Running a file in onnxruntime."""
+
+from typing import TYPE_CHECKING
+
+import keras
+import numpy as np
+
+from tfquant.exporting.session import METADATA_KEY, Metadata, Session
+
+if TYPE_CHECKING:
+    from onnxruntime import SessionOptions
+
+_DTYPES = {"float": "float32", "double": "float64"}
+
+
+def open_onnx(model: bytes | str, options: "SessionOptions | None" = None) -> Session:
+    """`model` is a file's content or its path."""
+    import onnxruntime
+
+    options = options or onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    outputs, specs = [y.name for y in session.get_outputs()], []
+    for x in session.get_inputs():
+        dtype = x.type.removeprefix("tensor(").removesuffix(")")
+        shape = [size if isinstance(size, int) else None for size in x.shape]
+        specs.append(keras.KerasTensor(shape, _DTYPES.get(dtype, dtype), name=x.name))
+
+    def call(feed: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return dict(zip(outputs, session.run(outputs, feed), strict=True))
+
+    metadata = Metadata.from_json(session.get_modelmeta().custom_metadata_map.get(METADATA_KEY, "{}"))
+    return Session(f"onnxruntime {onnxruntime.__version__}", call, specs, outputs, metadata)
