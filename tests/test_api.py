@@ -6,14 +6,14 @@ from pathlib import Path
 import tfquant
 import tfquant.compat
 import tfquant.compat.tfmot
-from tfquant.analysis import inspection, results
+from tfquant.analysis import exported, inspection, results
 from tfquant.cli.arguments import make_parser
 from tfquant.exporting.report import ExportReport
 from tfquant.recipe.presets import PRESETS
 
 MODULES = [tfquant, tfquant.formats, tfquant.callbacks, tfquant.compat, tfquant.compat.tfmot]
 MODULES += [tfquant.compat.vitis_quantize, tfquant.compat.vitis_inspect]
-RESULTS = [ExportReport, results.Comparison, inspection.Inspection]
+RESULTS = [ExportReport, results.Comparison, exported.FileComparison, inspection.Inspection]
 # What these classes offer beyond their constructor and Keras's own methods is for tfquant itself.
 ONLY_CONSTRUCTED = ("Quantizer", "QuantizeWrapper", "Freeze", "Monitor", "Rule", *tfquant.formats.__all__)
 

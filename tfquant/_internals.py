@@ -72,7 +72,9 @@ def fill_layer(layer: keras.Layer, source: keras.Layer, copy: Callable[[Any], An
             continue
         # Tracked, a list such as an augmentation's `value_range` makes saving as .h5 fail.
         is_plain = isinstance(value, list) and value and all(isinstance(item, int | float) for item in value)
-        (object.__setattr__ if is_plain else setattr)(layer, name, copy(value))
+        # A stateful layer's state is no weight, and files do not hold it.
+        is_state = name == "states" and isinstance(source, keras.layers.RNN)
+        (object.__setattr__ if is_plain or is_state else setattr)(layer, name, copy(value))
 
 
 def functional_of(layer: keras.Layer) -> keras.Function | None:

@@ -86,7 +86,7 @@ def test_an_npu_runs_every_step_on_integers(name, tmp_path):
     model = model_of(LOOPS[name])
     quantized = tfquant.quantize(model, X, "ethos-u")
     report = tfquant.export(quantized, tmp_path / "model.tflite", X, input_type="int8", output_type="int8")
-    assert not report.float_ops and not report.findings.cpu_ops and "Micro" in report.runtime
+    assert not report.float_ops and not report.findings.vela.cpu_ops and "Micro" in report.runtime
     assert min(gap.sqnr for gap in report.gaps.values()) > 40
     for expected, actual in zip(*map(keras.tree.flatten, (model(X), tfquant.run(report.path, X))), strict=True):
         assert sqnr(expected, actual) > 28

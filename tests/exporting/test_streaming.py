@@ -168,3 +168,13 @@ def test_data_may_hold_the_states(tmp_path):
 def test_wrong_pairs_are_refused(states, message):
     with pytest.raises(TfquantError, match=message):
         tfquant.quantize(by_hand(), X, Recipe.preset("int8").replace(states=states))
+
+
+@pytest.mark.parametrize("recipe", ["int8", CELLS])
+@pytest.mark.parametrize("suffix", [".keras", ".h5"])
+def test_a_stateful_model_is_saved(suffix, recipe, tmp_path):
+    quantized = tfquant.quantize(stateful(L.LSTM(2, stateful=True), L.Dense(1)), X[:4], recipe)
+    quantized.save(tmp_path / f"model{suffix}")
+    np.testing.assert_array_equal(
+        stepwise(tfquant.load(tmp_path / f"model{suffix}"), X[:3]), stepwise(quantized, X[:3])
+    )

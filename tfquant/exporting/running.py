@@ -59,7 +59,7 @@ def open_file(path: PathLike) -> Session:
         raise TfquantError(f"There is no file {path}. Check the path.")
     try:
         if path.suffix.lower() == ".onnx":
-            return open_onnx(str(path))
+            return open_onnx(path)
         from tfquant.exporting.tflite.runtime import open_tflite
 
         return open_tflite(path.read_bytes())

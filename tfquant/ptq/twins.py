@@ -90,7 +90,7 @@ def _match(graph: Graph, float_graph: Graph) -> dict[Node, Node]:
 def _shapes(layer: keras.Layer) -> list[tuple[int, ...]]:
     """Those of its weights, without the ranges of any quantizers in its cells."""
     ranges = {id(weight) for quantizer in quantizers_in(layer) for weight in quantizer.weights}
-    return sorted(tuple(weight.shape) for weight in layer.weights if id(weight) not in ranges)
+    return [weight.shape for weight in layer.weights if id(weight) not in ranges]
 
 
 def _with_mask(y: tf.Tensor, source: tf.Tensor) -> Any:

@@ -16,6 +16,7 @@ from tfquant.exporting.onnx.float16 import as_float16
 from tfquant.exporting.onnx.frozen_grids import convertible, runnable
 from tfquant.exporting.onnx.runtime import as_artifact
 from tfquant.exporting.onnx.writer import rename
+from tfquant.exporting.session import Metadata
 from tfquant.exporting.verification import GENERATED_SAMPLES, Function, run_in_parts
 from tfquant.loading.frozen import frozen_inputs, frozen_outputs, read_frozen
 from tfquant.loading.graph_def import QUANTIZER_SCOPE, GraphDef, runner, tensor_name
@@ -57,7 +58,7 @@ def convert_frozen(
     graph_def, notes = convertible(graph_def)
     model = convert(graph_def, tensors[0], tensors[1], opset, [tensor_name(name) for name in channels_first])
     rename(model, path.stem, lambda name, *_: name.rpartition("/")[0] or None)
-    loading: dict[str, Any] = {"channels_first": channels_first, "batch_size": batch_size}
+    loading: dict[str, Any] = {"metadata": Metadata(channels_first=channels_first), "batch_size": batch_size}
     artifact = (
         as_float16(model, options.float16, first, **loading) if options.float16 else as_artifact(model, **loading)
     )

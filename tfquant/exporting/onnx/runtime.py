@@ -2,18 +2,17 @@
 
 import re
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
 from tfquant.errors import TfquantError, summary
-from tfquant.exporting.job import Artifact, FloatOp, from_integers, to_integers
+from tfquant.exporting.job import Artifact, FloatOp
 from tfquant.exporting.onnx.conversion import tidy
 from tfquant.exporting.onnx.edits import DQ, RESHAPES, Q
+from tfquant.exporting.onnx.session import open_onnx
+from tfquant.exporting.session import METADATA_KEY, Metadata
 
 EXACT_PRODUCTS = "session.x64quantprecision"
 """Gives any x86 CPU the results of one with VNNI."""
@@ -32,15 +31,14 @@ _KEY = re.compile(r"/[A-Za-z0-9]+_\d+|(?<![A-Za-z0-9])t\d+")
 def as_artifact(
     model: ir.Model,
     *,
-    channels_first: Sequence[str] = (),
-    interface: dict[str, dict[str, Any]] | None = None,
+    metadata: Metadata,
     batch_size: int | None = None,
     setting: str | None = None,
 ) -> Artifact:
     """Loads the file in a default session, or with one `setting` on. Nodes are to be named "layer/operation"."""
     import onnxruntime
 
-    ports = interface or {}
+    model.metadata_props[METADATA_KEY] = metadata.to_json()
     tidy(model)
     for node in model.graph.all_nodes():
         if not node.domain and not onnx.defs.has(node.op_type):
@@ -48,7 +46,6 @@ def as_artifact(
     layers = {name: layer_name(node) for node in model.graph for name in _keys(node) if "/" in str(node.name)}
     content = _serialized(model)
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
     if setting:
         options.add_session_config_entry(setting, "1")
     with tempfile.TemporaryDirectory() as folder:
@@ -57,27 +54,17 @@ def as_artifact(
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
         (path := Path(folder, "model.onnx")).write_bytes(content)  # Given bytes, it would hold two more copies.
         try:
-            session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            session = open_onnx(path, options)
         except Exception as error:  # onnxruntime's errors share no base class.
             layer = next((layers[key] for key in _KEY.findall(str(error)) if key in layers), "that operation")
             raise TfquantError(f"The ONNX file does not load: {summary(error)}. Replace {layer}.") from error
         optimized = ir.load(options.optimized_model_filepath)
-    inputs, outputs = ([str(x.name) for x in side] for side in (model.graph.inputs, model.graph.outputs))
-
-    def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
-        feed = {}
-        for name, x in zip(inputs, arrays, strict=True):
-            x = np.moveaxis(x, -1, 1) if name in channels_first else x
-            feed[name] = to_integers(x, ports[name]) if name in ports else x
-        results = zip(outputs, session.run(outputs, feed), strict=True)
-        return [from_integers(y, ports[name]) if name in ports else y for name, y in results]
-
     float_ops = [
         FloatOp(next((layers[key] for key in _keys(node) if key in layers), layer_name(node)), node.op_type)
         for node in float_nodes(optimized.graph)
     ]
-    runtime = f"onnxruntime {onnxruntime.__version__}"
-    return Artifact(content, runtime, run, inputs, outputs, float_ops, [], batch_size, ports)
+    inputs, grids = [x.name for x in session.inputs], dict(metadata.grids)
+    return Artifact(content, session.runtime, session.run, inputs, session.outputs, float_ops, [], batch_size, grids)
 
 
 def names_of(node: ir.Node) -> list[str]:

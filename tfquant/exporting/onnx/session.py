@@ -1,5 +1,6 @@
 """Running a file in onnxruntime."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import keras
@@ -13,13 +14,12 @@ if TYPE_CHECKING:
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
-def open_onnx(model: bytes | str, options: "SessionOptions | None" = None) -> Session:
-    """`model` is a file's content or its path."""
+def open_onnx(path: Path, options: "SessionOptions | None" = None) -> Session:
     import onnxruntime
 
     options = options or onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     outputs, specs = [y.name for y in session.get_outputs()], []
     for x in session.get_inputs():
         dtype = x.type.removeprefix("tensor(").removesuffix(")")

@@ -23,7 +23,7 @@ from tfquant.exporting.onnx.recurrent import use_operators
 from tfquant.exporting.onnx.runtime import EXACT_PRODUCTS, NO_INTEGER_KERNELS, as_artifact, layer_name, names_of
 from tfquant.exporting.onnx.storage import container_for
 from tfquant.exporting.onnx.substitutes import ONNX_SUBSTITUTES
-from tfquant.exporting.session import METADATA_KEY, Metadata
+from tfquant.exporting.session import Metadata
 from tfquant.exporting.source import Rounding, Source
 from tfquant.exporting.substitutes import SUBSTITUTES
 from tfquant.graph import Note
@@ -60,14 +60,12 @@ def write_onnx(source: Source, options: Options) -> Artifact:
         kernels.keep_as_written(graph)
     slowed = [] if setting else kernels.avoid_saturation(graph)
     rename(model, source.graph.name, source.layer_of)
-    model.metadata_props[METADATA_KEY] = Metadata.of(source.graph, interface, channels_first).to_json()
+    metadata = Metadata.of(source.graph, interface, channels_first)
     if options.float16:
         sample = Batch(source.sample)
-        return as_float16(model, options.float16, sample, channels_first=channels_first, batch_size=batch_size)
+        return as_float16(model, options.float16, sample, metadata=metadata, batch_size=batch_size)
 
-    artifact = as_artifact(
-        model, channels_first=channels_first, interface=interface, batch_size=batch_size, setting=setting
-    )
+    artifact = as_artifact(model, metadata=metadata, batch_size=batch_size, setting=setting)
     if (float_ops := target.float_ops(graph)) is not None:
         artifact.float_ops = float_ops
     artifact.notes += _notes(source, artifact, options, slowed)

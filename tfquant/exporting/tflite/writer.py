@@ -66,7 +66,7 @@ def _write(source: Source, options: Options, batch_size: int | None, edit: Edit 
         merge_reshapes(subgraph)
     interface = {name: port._asdict() for name, port in lowerings[0].interface.items()}
     float_ops, notes = _float_ops(subgraphs), _notes(source, lowerings)
-    content = write(subgraphs, inputs, outputs, Metadata())
+    content = write(subgraphs, inputs, outputs, Metadata.of(source.graph))
     is_static = all(x.is_static for x in subgraphs[0].inputs)
     del subgraphs, lowerings, lowering, subgraph  # They hold a copy of the weights.
 
