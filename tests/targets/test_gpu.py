@@ -67,3 +67,11 @@ def test_migraphx_gets_signed_operands_whatever_was_trained(tmp_path, preset):
     assert {str(types[node.input[0]]) for node in nodes if node.op_type == DQ} == {"int8", "int32"}
     assert sqnr(quantized(INPUTS), run_unfused(report.path, INPUTS)) > 45
     assert report.float_ops == [("sum", "Add")]
+
+
+def test_tensorrt_gets_plain_float8_pairs(tmp_path):
+    x = normal(16, 8, 8, 1)
+    report = tfquant.export(tfquant.quantize(small_cnn(), x, "fp8"), tmp_path / "model.onnx", x, target="tensorrt")
+    nodes, _, types = read(report.path)
+    assert {types[node.input[0]].name for node in nodes if node.op_type == DQ} == {"float8_e4m3fn"}
+    assert "Sum" not in {node.op_type for node in nodes}

@@ -29,7 +29,10 @@ def isolate_narrow_types(graph: ir.Graph) -> None:
             rewire(node, add(graph, "Sum", node.inputs[0]), *node.inputs[1:])
     for node in _narrow_nodes(graph, DQ):
         is_moved = any(reader and reader.op_type in MOVES for reader in readers(node.outputs[0]))
-        if is_moved and not _is_packed_weight(node):
+        # Before version 1.32, it gives a product of float8 tensors an integer kernel.
+        is_fused = "float8" in _type(node) and not is_constant(node.inputs[0])
+        is_fused &= any(reader and reader.op_type != Q for reader in readers(node.outputs[0]))
+        if (is_moved or is_fused) and not _is_packed_weight(node):
             append(node.outputs[0], "Sum")
 
 

@@ -51,10 +51,11 @@ def write_onnx(source: Source, options: Options) -> Artifact:
         kernels.match_constants(graph)
     clip_to_formats(graph, quantizing, options.pack)
     target.edit_onnx(graph)
-    isolate_narrow_types(graph)
+    if target.is_cpu:
+        isolate_narrow_types(graph)
     interface = set_interface(graph, options.input_type, options.output_type)
     # A float bias is for GPU runtimes, where signed activations need signed weights.
-    is_signed = options.float_bias and any(rounding.grid.format.signed for rounding in quantizing.values())
+    is_signed = options.float_bias and any(rounding.grid.format.min < 0 for rounding in quantizing.values())
     setting = NO_INTEGER_KERNELS if not target.is_cpu else EXACT_PRODUCTS if options.vnni or is_signed else None
     if target.is_cpu:
         kernels.keep_as_written(graph)
