@@ -69,9 +69,10 @@ def test_migraphx_gets_signed_operands_whatever_was_trained(tmp_path, preset):
     assert report.float_ops == [("sum", "Add")]
 
 
-def test_tensorrt_gets_plain_float8_pairs(tmp_path):
+def test_tensorrt_gets_float8_pairs_next_to_its_products(tmp_path):
     x = normal(16, 8, 8, 1)
     report = tfquant.export(tfquant.quantize(small_cnn(), x, "fp8"), tmp_path / "model.onnx", x, target="tensorrt")
     nodes, _, types = read(report.path)
     assert {types[node.input[0]].name for node in nodes if node.op_type == DQ} == {"float8_e4m3fn"}
-    assert "Sum" not in {node.op_type for node in nodes}
+    makers = {node.output[0]: node.op_type for node in nodes}
+    assert {makers[node.input[0]] for node in nodes if node.op_type == "Gemm"} == {DQ}

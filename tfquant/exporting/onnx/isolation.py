@@ -21,7 +21,7 @@ from tfquant.exporting.onnx.edits import (
 )
 
 
-def isolate_narrow_types(graph: ir.Graph) -> None:
+def isolate_narrow_types(graph: ir.Graph, *, for_cpu: bool) -> None:
     """A Sum of one term keeps onnxruntime from moving or fusing the pairs."""
     for node in _narrow_nodes(graph, Q):
         # It merges a Clip or a Relu into any Q without a look at the type.
@@ -30,7 +30,7 @@ def isolate_narrow_types(graph: ir.Graph) -> None:
     for node in _narrow_nodes(graph, DQ):
         is_moved = any(reader and reader.op_type in MOVES for reader in readers(node.outputs[0]))
         # Before version 1.32, it gives a product of float8 tensors an integer kernel.
-        is_fused = "float8" in _type(node) and not is_constant(node.inputs[0])
+        is_fused = for_cpu and "float8" in _type(node) and not is_constant(node.inputs[0])
         is_fused &= any(reader and reader.op_type != Q for reader in readers(node.outputs[0]))
         if (is_moved or is_fused) and not _is_packed_weight(node):
             append(node.outputs[0], "Sum")

@@ -51,8 +51,7 @@ def write_onnx(source: Source, options: Options) -> Artifact:
         kernels.match_constants(graph)
     clip_to_formats(graph, quantizing, options.pack)
     target.edit_onnx(graph)
-    if target.is_cpu:
-        isolate_narrow_types(graph)
+    isolate_narrow_types(graph, for_cpu=target.is_cpu)
     interface = set_interface(graph, options.input_type, options.output_type)
     # A float bias is for GPU runtimes, where signed activations need signed weights.
     is_signed = options.float_bias and any(rounding.grid.format.min < 0 for rounding in quantizing.values())
