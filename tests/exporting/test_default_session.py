@@ -16,7 +16,7 @@ import tfquant
 from tests.models import as_if_trained, normal, run_onnx, small_cnn, sqnr
 from tfquant import Quantizer, Recipe, Rule, TfquantError, TfquantWarning
 
-FULL_WIDTH = Recipe([Rule(weight="int8_narrow", bias="int32", activation="uint8")])
+FULL_WIDTH = Recipe.preset("w8a8")
 
 
 def saturating():

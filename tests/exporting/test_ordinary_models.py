@@ -57,6 +57,29 @@ def test_dilation_with_open_sizes_runs_on_integers(layers, shape, tmp_path):
     exported(model, normal(8, *shape), tmp_path, allow_float=False)
 
 
+@pytest.mark.parametrize("scale", [L.Rescaling(1 / 127.5, -1), lambda x: ops.cast(x, "float32") * (1 / 255)])
+@pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
+def test_pixels_as_bytes_go_straight_into_integer_kernels(scale, suffix, tmp_path):
+    x, pixels = Input((4, 4, 3), dtype="uint8"), np.random.default_rng(0).integers(0, 256, (16, 4, 4, 3), "uint8")
+    model = Model(x, L.Conv2D(4, 3)(scale(x)))
+    quantized = tfquant.quantize(model, pixels)
+    assert sqnr(model(pixels), quantized(pixels)) > 32
+    (gap,) = tfquant.export(quantized, tmp_path / f"model{suffix}", pixels, allow_float=False).gaps.values()
+    assert gap.sqnr > 40
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
+def test_constant_tensors_get_grids_of_their_own(suffix, tmp_path):
+    x, anchors, data = Input((4, 4, 3)), np.float32(np.mgrid[:4, :4].T), normal(32, 4, 4, 3)
+    boxes = ops.add(anchors, L.Conv2D(2, 1, activation="sigmoid")(x)) * np.float32([16, 12]) - anchors
+    model = Model(x, boxes / np.float32([64, 48]))
+    quantized = tfquant.quantize(model, data)
+    assert sqnr(model(data), quantized(data)) > 38
+    quantized.save(tmp_path / "model.h5")
+    (gap,) = tfquant.export(tmp_path / "model.h5", tmp_path / f"model{suffix}", data, allow_float=False).gaps.values()
+    assert gap.sqnr > 45
+
+
 def test_an_integer_vocabulary(tmp_path):
     x = Input((2,), dtype="int64")
     indices = L.IntegerLookup(vocabulary=[10, -20, 30], num_oov_indices=2)(x)

@@ -22,6 +22,11 @@ def attention():
     return as_if_trained(keras.Model(x, L.TimeDistributed(L.Dense(2))(y)))
 
 
+def pixels():
+    x = keras.Input((4, 4, 3), dtype="uint8")
+    return keras.Model(x, L.Conv2D(2, 1)(L.Rescaling(1 / 255)(x)) + normal(4, 4, 2))
+
+
 def recurrent():
     return keras.Sequential([keras.Input((4, 3)), L.GRU(2)])
 
@@ -57,6 +62,7 @@ MODELS = {
     "int8.h5": (small_cnn, "int8"),
     "w4a4.keras": (small_cnn, RECIPE),
     "attention.keras": (attention, "int8"),
+    "pixels.h5": (pixels, "int8"),
     "fp8.h5": (recurrent, "fp8"),
     "ryzen-ai.keras": (npu, "ryzen-ai"),
     "keras2.keras": (keras2, "int8"),
@@ -70,6 +76,7 @@ if __name__ == "__main__":
     for name, (build, recipe) in MODELS.items():
         model = build()
         inputs = normal(32, *model.input_shape[1:])
+        inputs = (abs(inputs) * 50).astype("uint8") if build is pixels else inputs
         quantized = tfquant.quantize(model, inputs, recipe)
         quantized.save(folder / name)
         arrays |= {f"{name} inputs": inputs[:4], f"{name} outputs": quantized(inputs[:4])}

@@ -25,7 +25,7 @@ from tfquant.recipe import Recipe, Rule
 DatasetGen = Callable[[], Iterable]
 DType: TypeAlias = str | type | np.dtype | tf.DType
 
-_PRESETS = {"int8": "int8", "int16": "w8a16"}
+_PRESETS = {"int8": "w8a8", "int16": "w8a16"}
 
 
 class Calibrator:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import keras
 
 from tfquant.graph.annotation import Annotations
+from tfquant.graph.constants import round_constant
 from tfquant.graph.graph import Graph, Node, Tensor, is_float, substitute
 from tfquant.graph.ranges import Extent, Range, Use, add_use, make_quantizers, starved_by_sharing
 from tfquant.graph.recurrent import inner_sites, quantize_cells
@@ -70,6 +71,7 @@ class _Placer:
                 role: precision for role, precision in roles.items() if role != "activation" or not precision
             }
 
+        roles = round_constant(node, roles)
         values = node.operands
         if not producer:
             right = right_operand_roles(self.recipe, node, site, roles)

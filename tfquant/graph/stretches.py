@@ -160,7 +160,7 @@ class _Search:
 
 def _is_product(node: Node) -> bool:
     """Whether it has weights, other than a scale for each channel."""
-    is_elementwise = isinstance(node.layer, ChannelScale) or node.config.family in ("multiply", "constant")
+    is_elementwise = isinstance(node.layer, ChannelScale) or node.config.family == "multiply"
     return not is_elementwise and bool(weights_of(node.layer))
 
 
@@ -170,9 +170,7 @@ def _makes_index(node: Node) -> bool:
 
 
 def _constants(node: Node) -> list[np.ndarray]:
-    if isinstance(node.layer, Operation):
-        return node.layer.constants
-    return [variable.numpy() for variable in node.layer.weights] if node.config.family == "constant" else []
+    return node.layer.constants if isinstance(node.layer, Operation) else []
 
 
 def _is_fill(constant: np.ndarray) -> bool:

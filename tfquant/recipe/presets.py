@@ -7,7 +7,11 @@ _E4M3 = {"format": "float8_e4m3fn_sat", "scale": "float", "granularity": "tensor
 
 _INT8 = {"weight": "int8_narrow", "bias": "int32", "activation": "uint8"}
 
-# The first and last weighted layers are small and sensitive, so they keep 8 bits.
+# On x86 without VNNI, onnxruntime's fast kernels saturate on wider weights. Its depthwise kernel does not.
+_SEVEN_BITS = {"layer": ["convolution", "dense"], "weight": "int7_narrow", "optional": True}
+_ANY_X86 = [_SEVEN_BITS, {"layer": ["DepthwiseConv1D", "DepthwiseConv2D"], "weight": "int8_narrow", "optional": True}]
+
+# The first and last weighted layers are small and sensitive, so they keep their width.
 _FOUR_BIT_WEIGHTS = [
     {**_INT8, "weight": {"format": "int8_narrow", **_LEARNED}},
     {"layer": ["convolution", "dense", "embedding", "recurrent"], "weight": "int4", "optional": True},
@@ -25,12 +29,13 @@ _DYNAMIC_PRODUCTS = [
 _GROUPS, _HEAD = {"format": "uint4", "granularity": "group"}, {"format": "int8_narrow", "granularity": "channel"}
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "int8": {"rules": [_INT8]},
-    "int8-symmetric": {"rules": [{**_INT8, "activation": "int8"}]},
+    "int8": {"rules": [_INT8, *_ANY_X86]},
+    "w8a8": {"rules": [_INT8]},
+    "int8-symmetric": {"rules": [{**_INT8, "activation": "int8"}, *_ANY_X86]},
     "w7a8": {"rules": [{**_INT8, "weight": "int7_narrow"}]},
     # Sixteen bits have steps to spare, so nothing is gained by clipping.
     "w8a16": {"rules": [{**_INT8, "activation": {"format": "int16", "calibration": "minmax"}}]},
-    "w4a8": {"rules": _FOUR_BIT_WEIGHTS},
+    "w4a8": {"rules": [*_FOUR_BIT_WEIGHTS, {**_SEVEN_BITS, "position": ["first", "last"]}]},
     "w4a4": {
         "rules": [
             *_FOUR_BIT_WEIGHTS,

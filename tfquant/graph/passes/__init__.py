@@ -7,6 +7,7 @@ from tfquant.graph.passes.einsum import einsum_to_dense, einsum_to_matmul
 from tfquant.graph.passes.heads import split_reversible_embeddings
 from tfquant.graph.passes.merges import chain_merges
 from tfquant.graph.passes.normalization import fold_batch_norms, scale_channels
+from tfquant.graph.passes.pixels import cast_bytes
 from tfquant.graph.passes.pooling import globalize_pools
 from tfquant.graph.passes.separable import split_separable
 from tfquant.graph.recurrent import split_merges
@@ -16,6 +17,7 @@ from tfquant.recipe import Recipe
 
 def run_passes(graph: Graph, recipe: Recipe) -> None:
     """Rewrites the graph in place. It computes the same afterwards, unless a note says otherwise."""
+    cast_bytes(graph)
     split_reversible_embeddings(graph)
     einsum_to_matmul(graph)
     for rewrite in (expand_attention, split_activations, split_separable, einsum_to_dense, chain_merges):
