@@ -50,6 +50,7 @@ nav:
       - debugging.md
   - Ship:
       - targets.md
+      - onnx.md
       - tflite.md
       - ryzen-ai.md
       - gpu.md
