@@ -22,6 +22,8 @@ _MOST_VALUES = 2**25
 _ALL_VALUES, _LEAST_SAMPLES = 2**26, 32
 # Ordinary changes of data set stay well within this factor of the deviation that a batch norm remembers.
 _UNLIKE = 8
+# Where to sample positions, as shares of their count. Steps of the golden ratio fall in step with no period.
+_TOKENS = np.arange(64) * 0.618034 % 1
 
 
 class Channels(NamedTuple):
@@ -32,6 +34,8 @@ class Channels(NamedTuple):
     means: np.ndarray
     """A row for each sample."""
     energy: np.ndarray
+    tokens: np.ndarray
+    """The magnitudes at a few positions, each a row."""
 
     @classmethod
     def of(cls, tensor: tf.Tensor) -> "Channels":
@@ -44,7 +48,8 @@ class Channels(NamedTuple):
             low, high, energy = (
                 each.reshape(-1, x.shape[-1]) for each in (rows.min(0), rows.max(0), np.einsum("ij,ij->j", rows, rows))
             )
-            return cls(low.min(0), high.max(0), means_of(x), energy.mean(0) / len(rows))
+            tokens = x.reshape(-1, x.shape[-1])[(_TOKENS * x.shape[0] * x.shape[1]).astype(int)]
+            return cls(low.min(0), high.max(0), means_of(x), energy.mean(0) / len(rows), np.abs(tokens))
 
     @property
     def extent(self) -> Extent:
@@ -54,11 +59,11 @@ class Channels(NamedTuple):
             return Extent(*map(float, (self.low.min(), self.high.max(), self.means.mean(), narrowest)))
 
     def merged(self, other: "Channels") -> "Channels":
-        """The statistics of two batches of one size, with the means of the first."""
+        """The statistics of two batches of one size, with the means and tokens of the first."""
         if self.low.shape != other.low.shape:
             return self
         extremes = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        return Channels(*extremes, self.means, (self.energy + other.energy) / 2)
+        return Channels(*extremes, self.means, (self.energy + other.energy) / 2, self.tokens)
 
 
 def means_of(tensor: tf.Tensor) -> np.ndarray:

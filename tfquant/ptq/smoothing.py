@@ -99,7 +99,10 @@ def _best_gain(channels: Channels, consumers: list[Consumer], precision: Precisi
     weights = _without_zeros(np.max([consumer.peaks for consumer in consumers], 0))
 
     def noise(gain: np.ndarray) -> float:
-        step = step_of(precision, (peaks * gain).max(), bool(channels.low.min() >= 0))
+        peak = (peaks * gain).max()
+        if precision.scaler and not precision.scaler.spatial:  # A typical token is far narrower than the widest.
+            peak = np.sqrt(np.square((channels.tokens * gain).max(1)).mean())
+        step = step_of(precision, peak, bool(channels.low.min() >= 0))
         return sum(step**2 * each.passed_on(gain) + each.weight_noise(gain, channels.energy) for each in consumers)
 
     candidates = (weights ** (1 - strength) / peaks**strength for strength in _STRENGTHS)
