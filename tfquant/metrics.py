@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import log_softmax
+
+_PART = 2**22
 
 
 @dataclass
@@ -20,9 +23,17 @@ class Gap:
     identical_samples: int = 0
     choices: int = 0
     same_choices: int = 0
+    divergence: float | None = None
+    """Summed over the tokens. It is measured if it starts at zero, as it does for a language model's logits."""
 
     def add(self, reference: ArrayLike, actual: ArrayLike) -> None:
-        reference, actual = (np.atleast_1d(np.asarray(x, np.float64)) for x in (reference, actual))
+        reference, actual = np.atleast_1d(reference), np.atleast_1d(actual)
+        # In parts, since a batch of logits may take gigabytes in float64.
+        step = max(_PART * len(reference) // max(reference.size, 1), 1)
+        for start in range(0, len(reference), step):
+            self._add(*(np.asarray(x[start : start + step], np.float64) for x in (reference, actual)))
+
+    def _add(self, reference: np.ndarray, actual: np.ndarray) -> None:
         same = (reference == actual) | (np.isnan(reference) & np.isnan(actual))
         with np.errstate(invalid="ignore"):
             error = np.where(same, 0, np.nan_to_num(np.abs(actual - reference), nan=np.inf, posinf=np.inf))
@@ -35,6 +46,10 @@ class Gap:
             agree = reference.argmax(-1) == actual.argmax(-1)
             self.choices += agree.size
             self.same_choices += int(agree.sum())
+        if self.divergence is not None:
+            are_logits = reference.min() < 0 or not np.allclose(reference.sum(-1), 1, atol=1e-2)
+            wanted, found = (log_softmax(x if are_logits else np.log(x + 1e-12), -1) for x in (reference, actual))
+            self.divergence += float((np.exp(wanted) * (wanted - found)).sum())
 
     @property
     def sqnr(self) -> float:
@@ -49,22 +64,28 @@ class Gap:
         return self.same_choices / self.choices if self.choices else None
 
     @property
+    def kl(self) -> float | None:
+        """For a language model: the KL divergence of its predictions from the reference's, in nats for each token."""
+        return None if self.divergence is None else self.divergence / max(self.choices, 1)
+
+    @property
     def identical(self) -> float:
         """The share of samples that agree bit for bit."""
         return self.identical_samples / max(self.samples, 1)
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON, which has no infinity: that becomes None."""
-        values = {name: getattr(self, name) for name in ("samples", "sqnr", "max_error", "agreement", "identical")}
+        names = ("samples", "sqnr", "max_error", "agreement", "identical", *["kl"] * (self.kl is not None))
+        values = {name: getattr(self, name) for name in names}
         return {name: value if value is not None and math.isfinite(value) else None for name, value in values.items()}
 
     def __str__(self) -> str:
         if not self.noise:
             return "identical"
         same_class = "" if self.agreement is None else f", same class {self.agreement:.2%}"
-        return (
-            f"SQNR {self.sqnr:.1f} dB, largest error {self.max_error:.3g}, identical {self.identical:.1%}{same_class}"
-        )
+        kl = "" if self.kl is None else f"KL divergence {self.kl:.3g}, "
+        errors = f"SQNR {self.sqnr:.1f} dB, largest error {self.max_error:.3g}, identical {self.identical:.1%}"
+        return f"{kl}{errors}{same_class}"
 
 
 def add_outputs(gaps: Iterable[Gap], references: Iterable[ArrayLike], outputs: Iterable[ArrayLike]) -> None:

@@ -278,3 +278,15 @@ def test_every_structure(structure):
     assert result.sqnr - 3 < min(error.output_sqnr for error in errors) < result.sqnr + 15
     assert result.findings[0].layer in result._repr_html_()
     tfquant.inspect(model, recipe.with_rules(*result.suggestions))
+
+
+def test_a_language_model_is_judged_by_kl_divergence(tmp_path):
+    stack = [layers.Embedding(50, 8, "normal"), layers.LayerNormalization(), layers.Dense(50)]
+    model = as_if_trained(keras.Sequential([keras.Input((6,), dtype="int32"), *stack]))
+    ids = np.random.default_rng(0).integers(0, 50, (32, 6))
+    quantized = tfquant.quantize(model, ids, "int8-dynamic")
+    expected = np.mean(keras.losses.kl_divergence(*(keras.ops.softmax(np.float64(m(ids))) for m in (model, quantized))))
+    result = tfquant.compare(model, quantized, ids)
+    assert result.kl == pytest.approx(expected, rel=0.02)
+    assert "KL divergence" in str(result) and "KL divergence" in result._repr_html_()
+    assert compared()[3].kl is None

@@ -130,3 +130,17 @@ def test_a_name_that_nested_models_repeat():
 def test_bad_input(options, message):
     with pytest.raises(TfquantError, match=message):
         tfquant.search(two_branches(), iter([ROWS]), **options)
+
+
+def test_a_budget_is_spent_over_groups_and_tables():
+    stack = [
+        layers.Embedding(200, 64, name="table"),
+        layers.Dense(64, "gelu", name="inner"),
+        layers.Dense(8, name="head"),
+    ]
+    model = as_if_trained(keras.Sequential([keras.Input((6,), dtype="int32"), *stack]))
+    ids = np.random.default_rng(0).integers(0, 200, (128, 6))
+    budget = int(tfquant.inspect(model, "int4-groups").bytes * 0.8)
+    recipe = tfquant.search(model, ids, max_bytes=budget, recipe="int4-groups")
+    assert formats(model, recipe) == {"table": "int4", "inner": "uint8", "head": "int8_narrow"}
+    assert tfquant.inspect(tfquant.quantize(model, ids, recipe)).bytes <= budget

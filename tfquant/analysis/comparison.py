@@ -9,7 +9,7 @@ import numpy as np
 from tfquant.analysis import advice
 from tfquant.analysis.exported import FileComparison, compare_file
 from tfquant.analysis.inspection import activation_format, average_bits, weight_format
-from tfquant.analysis.measuring import Activation, Measurements, is_full, weighted_nodes
+from tfquant.analysis.measuring import Activation, Measurements, gaps_for, is_full, weighted_nodes
 from tfquant.analysis.results import Comparison, Distribution, Error, Finding, LayerComparison
 from tfquant.analysis.scoring import Scorer, with_labels
 from tfquant.analysis.units import Unit, bytes_of, units_of
@@ -18,7 +18,7 @@ from tfquant.exporting.running import is_runnable
 from tfquant.graph import Graph, Note, Record, example_for, quantizers_in, trace, trace_quantized
 from tfquant.layers.carry import Carry
 from tfquant.loading import as_model
-from tfquant.metrics import Gap, add_outputs, sqnr_of, worst_sqnr
+from tfquant.metrics import add_outputs, sqnr_of, worst_sqnr
 from tfquant.progress import progress
 from tfquant.ptq.sensitivity import Probe
 from tfquant.ptq.streams import batches_for
@@ -75,7 +75,7 @@ def compare(
     stream = batches_for(model, record.states, data, graph.inputs, steps=steps, batch_size=batch_size)
     if labels is not None:
         stream = with_labels(stream, labels, uses_all=steps is None)
-    gaps = {name: Gap() for name in graph.output_names}
+    gaps = dict(zip(graph.output_names, gaps_for(source), strict=True))
     measured, carry, samples = Measurements(twins, units), Carry(), 0
     sample: list[list[np.ndarray]] = []
     for batch in progress(stream, "Comparing"):

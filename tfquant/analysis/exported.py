@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from tfquant.analysis.display import Result, printable
+from tfquant.analysis.measuring import gaps_for
 from tfquant.analysis.scoring import Score, Scorer, with_labels
 from tfquant.data import Data, input_names
 from tfquant.data.streams import Feedback, steps_of
@@ -81,7 +82,7 @@ def compare_file(
         stream = with_labels(stream, labels, uses_all=steps is None)
 
     reference, call = Feedback(graph.run, links), stepper(session, links)
-    gaps, samples = {name: Gap() for name in keras.tree.flatten(graph.own_names[1])}, 0
+    gaps, samples = dict(zip(keras.tree.flatten(graph.own_names[1]), gaps_for(graph), strict=False)), 0
     for batch in progress(stream, f"Comparing in {session.runtime}"):
         expected, actual = reference(batch.inputs), call(batch.inputs)
         for (name, gap), wanted, got in zip(gaps.items(), expected, actual, strict=False):  # The states come last.

@@ -9,9 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfquant import _internals
 from tfquant.analysis.units import Unit
 from tfquant.errors import TfquantError
-from tfquant.graph import Node, is_float, quantizers_in
+from tfquant.graph import Graph, Node, is_float, quantizers_in
 from tfquant.layers.usage import Usage, add_energies
 from tfquant.metrics import Gap
 from tfquant.ptq.histogram import Histogram
@@ -94,3 +95,10 @@ def is_full(sample: list[list[np.ndarray]]) -> bool:
 
 def _side(structure: Any, side: str) -> Any:
     return keras.tree.map_structure(lambda x: getattr(x, side) if isinstance(x, _Pair) else x, structure)
+
+
+def gaps_for(graph: Graph) -> list[Gap]:
+    """One for each output. One that scores every row of a table for each token is a language model's."""
+    tables = (layer for node in graph.nodes for layer in _internals.all_layers(node.layer))
+    sizes = {layer.input_dim for layer in tables if isinstance(layer, keras.layers.Embedding)}
+    return [Gap(divergence=0.0 if y.ndim == 3 and y.shape[-1] in sizes else None) for y in graph.flat_outputs]

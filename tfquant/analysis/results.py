@@ -81,6 +81,11 @@ class Comparison(Result):
     notes: list[Note]
 
     @property
+    def kl(self) -> float | None:
+        """For a language model, the KL divergence of its predictions from the float model's. Else None."""
+        return max((gap.kl for gap in self.outputs.values() if gap.kl is not None), default=None)
+
+    @property
     def worst(self) -> list[LayerComparison]:
         """The layers that cause any error, the worst first."""
         return sorted((layer for layer in self.layers if layer.share), key=lambda layer: -layer.share)

@@ -133,14 +133,24 @@ def _sqnr(model: keras.Model, quantized: keras.Model, stream: Iterator[Batch]) -
 
 def _with_widths(base: Recipe, units: list[Unit], widths: Iterable[int]) -> Recipe:
     """Nested models may repeat a name. It then selects each such layer, so its rule goes before the prefixed ones."""
-    pairs = zip((unit.name for unit in units), widths, strict=True)
-    ordered = sorted(pairs, key=lambda pair: not any(unit.name.endswith(f"_{pair[0]}") for unit in units))
-    return base.with_rules(*(Rule(name=name, weight=weight_format(width)) for name, width in ordered))
+    prefixed = {unit.name[index + 1 :] for unit in units for index, letter in enumerate(unit.name) if letter == "_"}
+    rules = [
+        (
+            unit.name not in prefixed,
+            Rule(name=unit.name, weight=weight_format(width, _wrappers(unit)[0].weight_precision)),
+        )
+        for unit, width in zip(units, widths, strict=True)
+    ]
+    return base.with_rules(*(rule for _, rule in sorted(rules, key=lambda pair: pair[0])))
+
+
+def _wrappers(unit: Unit) -> list[keras.Layer]:
+    """A scale for each channel is exact at any width, so there is nothing to choose for one."""
+    return [node.layer for node in unit.wrapped if not isinstance(node.layer.layer, ChannelScale)]
 
 
 def _is_free(unit: Unit) -> bool:
-    """A scale for each channel is exact at any width, so there is nothing to choose for one."""
-    wrappers = [node.layer for node in unit.wrapped if not isinstance(node.layer.layer, ChannelScale)]
+    wrappers = _wrappers(unit)
     return bool(wrappers) and all(x.weight_precision and x.weight_precision.is_integer for x in wrappers)
 
 

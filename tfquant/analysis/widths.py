@@ -19,16 +19,17 @@ from tfquant.ptq.moments import Moments
 from tfquant.ptq.sensitivity import Changes, Probe
 from tfquant.ptq.stages import moments_for, plan, round_weights
 from tfquant.ptq.twins import Twins
-from tfquant.recipe import Recipe
+from tfquant.recipe import Precision, Recipe
 
 # From here on each further bit quarters the noise, so wider formats need no measuring.
 _WIDEST_MEASURED = 5
 _HELD_OUT_EVERY = 4
 
 
-def weight_format(bits: int) -> str:
-    """As in the presets: integer kernels want 8-bit weights narrow, and fewer bits cannot spare a level."""
-    return Integer(bits, narrow=bits >= 8).name
+def weight_format(bits: int, like: Precision) -> str:
+    """As in the presets: groups keep their zero points, 8-bit weights are narrow, and fewer bits need every level."""
+    signed = like.format.min < 0
+    return Integer(bits, signed, narrow=signed and bits >= 8).name
 
 
 def measure_widths(
@@ -86,7 +87,7 @@ def _noise_at(
     saved = [(variable, variable.numpy()) for wrapper in wrappers for variable in wrapper.weights]
     trials = {}
     for wrapper in wrappers:
-        weight = {**wrapper.weight_precision.to_dict(), "format": weight_format(bits)}
+        weight = {**wrapper.weight_precision.to_dict(), "format": weight_format(bits, wrapper.weight_precision)}
         trial = trials[wrapper] = QuantizeWrapper(wrapper.layer, weight, bias=None, norm=wrapper.norm, track=False)
         trial.build()
         round_weights(trial, {trial: moments[wrapper]} if wrapper in moments else {}, recipe)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import scipy.linalg
 
-_DAMPING = 0.01
+_DAMPING = 0.003
 _TINY = 1e-30
 _PANEL = 64
 

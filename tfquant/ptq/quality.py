@@ -12,7 +12,6 @@ from tfquant.metrics import Gap
 
 # A sample counts as at most this many typical ones, or one huge sample would hide the ruin of all others.
 _HEAVIEST_SAMPLE = 16
-# Rows this long are taken for logits, whose mean changes nothing.
 _VOCABULARY = 2048
 _FILL = -1e8
 # The error of an index that is wrong, so that one in ten counts as 20 dB.
@@ -51,8 +50,13 @@ class Judge:
         if reference.dtype.kind in "iubO":
             return 1 - _WRONG_INDEX * tf.cast(tf.not_equal(y, reference), tf.float32)
         counts = np.isfinite(reference) & (reference > _FILL)
-        y = tf.where(counts, tf.cast(y, tf.float32), 0.0)
-        return y - tf.reduce_mean(y, -1, keepdims=True) if y.shape[1:] and y.shape[-1] >= _VOCABULARY else y
+        return centered(tf.where(counts, tf.cast(y, tf.float32), 0.0))
+
+
+def centered(y: tf.Tensor) -> tf.Tensor:
+    """A language model's logits without their mean, which is most of their energy and changes no prediction."""
+    is_logits = y.dtype.is_floating and y.shape.rank == 3 and y.shape[-1] >= _VOCABULARY
+    return y - tf.reduce_mean(y, -1, keepdims=True) if is_logits else y
 
 
 def least_sqnr(graph: Graph) -> float:

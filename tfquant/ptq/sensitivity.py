@@ -14,6 +14,7 @@ from tfquant.graph.graph import Runner
 from tfquant.metrics import Gap, add_outputs, noise_of, worst_sqnr
 from tfquant.progress import progress
 from tfquant.ptq.preview import samples_within, sizes_of
+from tfquant.ptq.quality import centered
 from tfquant.ptq.twins import Twins, aliases
 
 Changes = Mapping[Node, Runner]
@@ -34,10 +35,14 @@ class _Call(NamedTuple):
     """For each of the model's outputs, one for each random direction."""
 
 
+def _centered(outputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    return list(map(centered, outputs))
+
+
 class Probe:
     """Measures on a sample held in memory. `view` shows the outputs as they are to be judged."""
 
-    def __init__(self, twins: Twins, sample: list[list[np.ndarray]], view: View = list) -> None:
+    def __init__(self, twins: Twins, sample: list[list[np.ndarray]], view: View = _centered) -> None:
         self._twins, self._graph, self._sample, self._view = twins, twins.graph, sample, view
         self._order = {node: index for index, node in enumerate(self._graph.nodes)}
         self._rewind()

@@ -1,6 +1,7 @@
 """Choosing the scales of weights and biases, and the weights' place on their grid."""
 
 import functools
+from collections.abc import Callable
 
 import keras
 import numpy as np
@@ -13,7 +14,7 @@ from tfquant.ptq.compensation import regularized, round_compensating
 from tfquant.ptq.editing import assign_folded_kernel, has_offset, shift_outputs
 from tfquant.ptq.moments import Moments, as_kernel, as_matrices
 from tfquant.ptq.threads import one_blas_thread
-from tfquant.recipe import Recipe
+from tfquant.recipe import Precision, Recipe
 
 # The shares of a weight's range that are tried.
 _SHARES, _POWERS_OF_TWO = 0.96 ** np.arange(74), 0.5 ** np.arange(5)
@@ -61,7 +62,7 @@ def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe)
         return np.concatenate([part[0] for part in parts], 1), np.concatenate([part[1] for part in parts], 1)
 
     grid = quantizer.grid()
-    searches = quantizer.has_range and quantizer.precision and quantizer.precision.calibration == "mse"
+    searches = quantizer.has_range and quantizer.precision and _may_clip(quantizer.precision)
     is_small = len(seconds) == 1 and exact.size * exact.shape[1] <= _THOROUGH_COST and wrapper.scales_bias
     if recipe.compensate and searches and is_small:
         # The fewer the bits, the more it pays to clip.
@@ -71,7 +72,7 @@ def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe)
         _set_best(quantizer, grids, costs.reshape(len(grids), quantizer.scale.numpy().size, -1).sum(-1))
     else:
         energy = np.concatenate([np.einsum("gii->gi", second) for second in seconds], 1)
-        _calibrate(quantizer, kernel, as_kernel(layer, np.broadcast_to(energy[..., None], exact.shape)))
+        _calibrate(quantizer, kernel, lambda: as_kernel(layer, np.broadcast_to(energy[..., None], exact.shape)))
 
     grid = quantizer.grid().fitted(kernel)
     if recipe.compensate:
@@ -105,14 +106,17 @@ def _calibrate_bias(wrapper: QuantizeWrapper) -> None:
         _calibrate(wrapper.bias_quantizer, np.asarray(wrapper.folded_weights()[1]))
 
 
-def _calibrate(quantizer: Quantizer, values: np.ndarray, importance: Values = 1.0) -> None:
+def _calibrate(quantizer: Quantizer, values: np.ndarray, importance: Callable[[], Values] = lambda: 1.0) -> None:
     """Shrinks the range for as long as that lowers some block's weighted squared error."""
     if not quantizer.has_range:
         return
-    values, importance = tf.convert_to_tensor(values), tf.cast(importance, tf.float32)
-    grids, costs = _candidates(quantizer, values), []
+    grids, costs = _candidates(quantizer, values := tf.convert_to_tensor(values)), []
+    if len(grids) == 1:
+        quantizer.set_grid(grids[0].scale, grids[0].zero_point)
+        return
+    weights = tf.cast(importance(), tf.float32)
     for grid in grids:
-        error = tf.math.squared_difference(grid.round(values), values) * importance
+        error = tf.math.squared_difference(grid.round(values), values) * weights
         costs.append(np.ravel(reduce_blocks(error, quantizer.block, tf.reduce_sum)))
         # Later gains are luck in the rounding; clipping has begun to dominate.
         if len(costs) > _PATIENCE and costs[-1].sum() > 1.5 * np.min(costs, 0).sum():
@@ -129,10 +133,16 @@ def _candidates(quantizer: Quantizer, values: Values, shares: np.ndarray = _SHAR
         ends = [tf.reduce_min, tf.reduce_max]
     low, high = (reduce_blocks(values, block, end) for end in ends)
     shares = _POWERS_OF_TWO if precision.scale == "power_of_two" else shares
-    shares = (shares if precision.calibration in ("mse", "kl") else shares[:1]).reshape(-1, *[1] * np.ndim(low))
+    shares = (shares if _may_clip(precision) else shares[:1]).reshape(-1, *[1] * np.ndim(low))
     grid = grid_for_range(precision, np.asarray(low) * shares, np.asarray(high) * shares)._replace(block=block)
     zero_points = [None] * len(shares) if grid.zero_point is None else grid.zero_point.numpy()
     return [grid._replace(scale=s, zero_point=z) for s, z in zip(grid.scale.numpy(), zero_points, strict=True)]
+
+
+def _may_clip(precision: Precision) -> bool:
+    """With seven bits for a single channel, what a search seems to gain is luck that new data does not repeat."""
+    is_fine = precision.is_integer and precision.format.bits >= 7 and precision.scale == "float"
+    return precision.calibration in ("mse", "kl") and not (is_fine and precision.granularity != "tensor")
 
 
 def _set_best(quantizer: Quantizer, grids: list[Grid], costs: np.ndarray) -> None:
