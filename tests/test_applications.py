@@ -1,4 +1,4 @@
-"""One model of each keras.applications family runs its convolutions and products on integers, and stays close to float."""
+"""One model of each keras.applications family runs its products on integers, and stays close to float."""
 
 import keras
 import numpy as np

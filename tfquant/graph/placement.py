@@ -132,6 +132,7 @@ class _Placer:
                 live=self._is_live(node),
                 keep_zeros=self.recipe.keep_zeros,
                 track=update == "tracked" or (node in self.untrained and update != "fixed"),
+                adapt=True,
                 trainable=node.layer.trainable or bool(node.norm and node.norm.layer.trainable),
                 name=node.name,
             )
