@@ -30,7 +30,7 @@ plugins:
       handlers:
         python:
           options:
-            docstring_options: {warn_unknown_params: false, warn_missing_types: false}  # some share a description
+            extensions: [docs/docstrings.py]
             heading_level: 3
             members_order: source
             merge_init_into_class: true

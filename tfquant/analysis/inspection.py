@@ -32,7 +32,10 @@ class LayerPlan:
 
 @dataclass(frozen=True, repr=False)
 class Inspection(Result):
-    """`float_bytes` is None for a model that was already quantized, and `average_bits` if there are no weights."""
+    """What `inspect` returns: a row for each layer, and the totals.
+
+    `float_bytes` is None for a model that was already quantized. `average_bits` is None if there are no weights.
+    """
 
     model: str
     layers: list[LayerPlan]
@@ -67,7 +70,7 @@ class Inspection(Result):
 
 @quiet()
 def inspect(model: Any, recipe: RecipeLike = "int8") -> Inspection:
-    """Says what `recipe` would make of each layer: formats, folding and fusing, bytes, and why it stays float.
+    """Shows what `recipe` would do with each layer: its formats and bytes, what is folded in, or why it stays float.
 
     Args:
         model: A model or its path. A quantized one is described as it is, and `recipe` is not used.

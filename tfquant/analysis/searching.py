@@ -44,7 +44,7 @@ def search(
     steps: int | None = None,
     batch_size: int | None = None,
 ) -> Recipe:
-    """Returns `recipe` with a rule for each layer's weights: the best widths for one budget.
+    """Finds the best bit width for each layer's weights within one budget. Returns `recipe` with a rule for each.
 
     >>> quantized = quantize(model, images, search(model, images, average_bits=5))
 
@@ -54,7 +54,7 @@ def search(
         average_bits: The most bits for a weight, on average.
         max_bytes: The most bytes for weights, biases and scales, as `inspect` counts them.
         min_sqnr: The least SQNR of the output, in dB. It is checked by quantizing, and measuring on `data`.
-        recipe: Sets all else. Weights that it does not make integers stay as they are.
+        recipe: The base recipe. Only the weights that it quantizes to integers are searched.
         bits: The widths to choose from. By default 2 to 8, but 4 and 8 for `max_bytes`, since files store those.
         steps: The most batches to take from `data`.
         batch_size: Samples to run at once.

@@ -13,7 +13,7 @@ from tfquant.metrics import Gap
 
 @dataclass(frozen=True)
 class ExportReport:
-    """Prints as a few lines."""
+    """What `export` returns: the file, how close it is to the model, and what runs in float. Print it to read it."""
 
     path: Path
     size: int
@@ -27,6 +27,7 @@ class ExportReport:
     """For each output, the file against the Keras model."""
     generated_inputs: bool
     float_ops: list[FloatOp]
+    """Each operation that the runtime computes in float, with its Keras layer."""
     notes: list[Note]
     all_float: str | None = None
     """Why every operation is in float, if that is so. `float_ops` is then empty."""

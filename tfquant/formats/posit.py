@@ -16,7 +16,7 @@ _ONE = 127 << 23
 class Posit(Format):
     """A posit with `es` exponent bits. `Posit(8, 0)` is `posit8_0`.
 
-    Nearest is meant on the encoding, as in the posit standard, and never gives zero for a value that is not zero.
+    Rounding to nearest works on the bit pattern, as the posit standard says, so only zero rounds to zero.
     Finite values saturate, at the ends of float32's normal range if that is narrower. Infinity and NaN give NaN.
     """
 

@@ -69,7 +69,7 @@ def calibrate(
 ) -> dict[str, TensorStatistics]:
     """Estimates the activations' ranges again, in place. Returns each tensor's statistics, by its layer's name.
 
-    Weights were rounded or trained for their scales, so they keep them, unless `weights` is set or they have none.
+    The weights keep their scales, since they were rounded or trained for them. `weights=True` estimates those too.
     """
     if not isinstance(quantized, keras.Model) or not quantizers_in(quantized):
         raise TfquantError("calibrate changes a quantized Keras model in place. Make one with quantize or load first.")

@@ -67,6 +67,7 @@ class Recipe:
 
     @classmethod
     def preset(cls, name: str) -> "Recipe":
+        """The recipe that a name such as "int8" stands for."""
         check_choice("preset", name, PRESETS)
         return cls(**PRESETS[name])
 
@@ -75,6 +76,7 @@ class Recipe:
         return self.replace(rules=(*self.rules, *rules))
 
     def replace(self, **changes: Any) -> "Recipe":
+        """A copy with other options, such as `keep_zeros=True`."""
         for key in changes:
             check_choice("recipe key", key, vars(self))
         return dataclasses.replace(self, **changes)
@@ -102,6 +104,7 @@ class Recipe:
         return base.with_rules(*cls(values.pop("rules", ())).rules).replace(**values)
 
     def save(self, path: PathLike) -> None:
+        """Writes the recipe as a JSON file, which `quantize` and the command take as it is."""
         with replacing(path) as draft:
             draft.write_text(self.to_json(), encoding="utf-8")
 
