@@ -92,6 +92,7 @@ def export(
     check_choice("target", target, filter(None, TARGETS) if target else [target])
     types = (_type_names(input_type), _type_names(output_type))
     options = Options(*types, batch_size, str(layout).upper(), opset, float16, pack, float_bias, accelerator, vnni)
+    options = replace(options, stem=path.stem)
     if not is_frozen_graph(model):
         artifact, reference, stream, variants = _convert_model(model, path.suffix.lower(), target, options, data, steps)
     elif path.suffix.lower() == ".onnx":
@@ -140,7 +141,12 @@ def _convert_model(
         chosen = owner
     if options.accelerator and not (chosen.accelerators and suffix in chosen.writers):
         raise TfquantError(f"accelerator does not apply to this target's {suffix} files. Leave it out, or set target.")
+    if options.accelerator:
+        check_choice("accelerator", options.accelerator, chosen.accelerators)
     source, stream, links = open_source(model, data, steps, chosen.name)
+    for name, x in zip(source.input_names, source.graph.flat_inputs, strict=True):
+        if chosen.has_static_shapes and data is None and None in x.shape[1:]:
+            raise TfquantError(f"{name!r} has an open size, which {chosen.name} cannot. Pass data of the size to fix.")
     options.check_names(source.input_names, source.output_names)
     artifact = {**WRITERS, **chosen.writers}[suffix](source, with_state_types(source, options))
     artifact.notes[:0] = [*source.record.notes, *source.graph.notes]

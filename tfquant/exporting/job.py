@@ -29,6 +29,8 @@ class Options:
     float_bias: bool = False
     accelerator: str | None = None
     vnni: bool = False
+    stem: str = "model"
+    """The file's name without its suffix."""
 
     def __post_init__(self) -> None:
         for name, types in (("input_type", self.input_type), ("output_type", self.output_type)):
@@ -55,7 +57,7 @@ class Options:
     def allow_only(self, suffix: str, *names: str) -> None:
         """Refuses an option that this kind of file would ignore."""
         for name, value in vars(self).items():
-            if name not in names and value != getattr(Options, name):
+            if name not in (*names, "stem") and value != getattr(Options, name):
                 raise TfquantError(f"{name} does not apply to {suffix} files. Leave it out.")
 
 

@@ -78,7 +78,9 @@ class Source:
         )
 
     def signature(self, batch_size: int | None) -> list[tf.TensorSpec]:
-        return [tf.TensorSpec((batch_size or x.shape[0], *x.shape[1:]), x.dtype) for x in self.graph.flat_inputs]
+        inputs = self.graph.flat_inputs
+        sized = zip(inputs, self.sample if self.target.has_static_shapes else inputs, strict=True)
+        return [tf.TensorSpec((batch_size or x.shape[0], *like.shape[1:]), x.dtype) for x, like in sized]
 
     @cached_property
     def roundings(self) -> dict[tuple[Node, Quantizer], Rounding]:

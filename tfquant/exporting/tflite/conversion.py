@@ -42,9 +42,13 @@ def convert(source: Source, batch_size: int | None) -> tuple[list[Subgraph], dic
     arrays = [weight.values if isinstance(weight, Rounding) else weight for weight in frozen.weights.values()]
     specs = [*source.signature(batch_size), *(tf.TensorSpec(x.shape, x.dtype) for x in map(np.asarray, arrays))]
     ports = list(map(tf.TensorSpec.from_spec, specs, [*frozen.inputs, *frozen.weights]))
-    # An output loses its name to "Identity". This way a marker's does, and not that of the last layer.
+    outputs = set(frozen.outputs)
     for node in frozen.graph_def.node:
-        if f"{node.name}:0" in frozen.outputs:
+        if node.op == "EnsureShape":
+            node.op = "Identity"
+            del node.attr["shape"]
+        # An output loses its name to "Identity". This way a marker's does, and not that of the last layer.
+        if f"{node.name}:0" in outputs:
             node.op, node.attr["message"].s = MARKER, b"0"
             node.attr["U"].list.SetInParent()
     try:
@@ -69,7 +73,9 @@ def convert(source: Source, batch_size: int | None) -> tuple[list[Subgraph], dic
             )
     ops = [op for subgraph in subgraphs for op in subgraph.ops]
     if unknown := [op for op in ops if not op.is_builtin and op.kind != MARKER]:
-        missing = ", ".join(dict.fromkeys(f"{op.layers[0]} uses {op.kind}" for op in unknown))
+        missing = ", ".join(
+            dict.fromkeys(f"{op.layers[0]} uses {op.kind}" for op in unknown if op.kind != "Placeholder")
+        )
         raise TfquantError(f"{missing}, which TFLite does not have for these inputs. Replace that layer.")
     messages = {op: flexbuffers.Loads(op.fields.customOptions.tobytes()) for op in ops if op.kind == MARKER}
     markers = {op: rounding for op, options in messages.items() if (rounding := roundings[int(options["message"])])}

@@ -83,7 +83,7 @@ def write_file(source: Source, options: Options, *, as_header: bool) -> Artifact
     footprint = Footprint(len(content), operators, arena_size, compiled and compiled.estimate, not_checked)
     if as_header:
         example = Example(session.runtime, feed, session.call(feed))
-        content = c_source("model", content, session.metadata, example, operators, arena_size)
+        content = c_source(options.stem, content, session.metadata, example, operators, arena_size)
     return replace(artifact, content=content, runtime=session.runtime, run=session.run, findings=footprint)
 
 
