@@ -42,6 +42,13 @@ def test_debugging_leads_from_a_bad_model_to_a_good_one(tmp_path):
 
 
 @pytest.mark.slow
+def test_from_fit_to_a_header(tmp_path):
+    scores = run("microcontroller.py", tmp_path, "--epochs", "2")
+    assert scores["quantized accuracy"] > scores["float accuracy"] - 1 > 80
+    assert "#define MODEL_ARENA_SIZE" in (tmp_path / "model.h").read_text()
+
+
+@pytest.mark.slow
 def test_every_number_format_trains(tmp_path):
     scores = run("number_formats.py", tmp_path, "--epochs", "3")
     assert len(scores) == 6
