@@ -4,12 +4,16 @@ import keras
 import numpy as np
 import onnxruntime
 import pytest
+import scipy.signal
 from ai_edge_litert.interpreter import Interpreter
 from keras import layers as L
 
 import tfquant
 from tests.models import as_if_trained, normal, sqnr
 from tfquant import Recipe, Rule, TfquantError
+from tfquant.exporting.job import from_integers, to_integers
+from tfquant.exporting.tflite.runtime import open_tflite
+from tfquant.targets.micro.interpreter import Interpreter as MicroInterpreter
 
 X = normal(24, 1, 3)
 CELLS = Recipe.preset("int8").with_rules(Rule(layer="cell", activation="int16"))
@@ -178,3 +182,56 @@ def test_a_stateful_model_is_saved(suffix, recipe, tmp_path):
     np.testing.assert_array_equal(
         stepwise(tfquant.load(tmp_path / f"model{suffix}"), X[:3]), stepwise(quantized, X[:3])
     )
+
+
+class Subclassed(keras.Model):
+    """It spells out its batch size, and masks some steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.masking, self.memory, self.head = L.Masking(), L.GRU(4, stateful=True), L.Dense(2)
+
+    def call(self, x):
+        return self.head(keras.ops.reshape(self.memory(self.masking(x)), (2, 2, 2)))
+
+
+@pytest.mark.filterwarnings("ignore:.*was passed an input with a mask", "ignore:(?s).*exact value")
+def test_the_check_of_a_stream_covers_many_steps(tmp_path):
+    model, x = Subclassed(), X * (np.arange(len(X)) % 5 > 0)[:, None, None]
+    model(0 * x[:2])
+    quantized = tfquant.quantize(as_if_trained(model), x)
+    report = tfquant.export(quantized, tmp_path / "model.onnx", x)
+    measured = sqnr(stepwise(model, x, 2), stepwise(quantized, x, 2))
+    assert report.model_sqnrs["output_0"] == pytest.approx(measured, abs=0.5)
+
+
+def signals(count, steps, seed):
+    """Noisy features, and their moving averages over about 5, 20 and 100 steps."""
+    x = normal(count, steps, 8, seed=seed)
+    averages = [scipy.signal.lfilter([(1 - a**2) ** 0.5], [1, -a], x[..., i]) for i, a in enumerate((0.8, 0.95, 0.99))]
+    return x, np.stack(averages, -1) / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [L.GRU, L.LSTM])
+def test_a_trained_stream_does_not_drift_in_tflite_micro(kind, tmp_path):
+    pytest.importorskip("tflite_micro")
+    trained = keras.Sequential([keras.Input((100, 8)), kind(32, return_sequences=True), L.Dense(3)])
+    trained.compile(keras.optimizers.Adam(0.01), "mse")
+    trained.fit(*signals(1600, 100, seed=0), batch_size=16, verbose=0)
+    model = keras.Sequential([keras.Input((1, 8), batch_size=16, name="x"), kind(32, stateful=True), L.Dense(3)])
+    model.set_weights(trained.get_weights())
+    quantized = tfquant.quantize(model, signals(16, 150, seed=1)[0].transpose(1, 0, 2).reshape(-1, 1, 8), "ethos-u")
+    path = tfquant.export(quantized, tmp_path / "model.tflite", **INT8).path
+
+    x, y = signals(5, 100, seed=2)[0].reshape(500, 1, 8), []
+    session = open_tflite(path.read_bytes())
+    interpreter = MicroInterpreter(path.read_bytes(), len(session.outputs))
+    states = [np.zeros(state.shape, "int16") for state in session.inputs[1:]]
+    for row in x:
+        result, *states = interpreter([to_integers(row[None], session.metadata.grids["x"]), *states])
+        y.append(from_integers(result, session.metadata.grids[session.outputs[0]]))
+    expected = keras.Sequential([keras.Input((500, 8)), *trained.layers])(x.reshape(1, 500, 8))[0]
+    figures = list(map(sqnr, np.split(np.asarray(expected), 5), np.split(np.concatenate(y), 5)))
+    print(kind.__name__, np.round(figures, 1))
+    assert min(figures) > 25 and figures[-1] > figures[0] - 6

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tfquant.errors import warn
 from tfquant.layers import Quantizer, QuantizeWrapper
-from tfquant.layers.carry import carried
+from tfquant.layers.carry import carried, join_steps, split_steps
 from tfquant.recipe import Site
 from tfquant.registry import QuantizeConfig, config_for
 
@@ -78,8 +78,16 @@ class Node:
         if self.config.training_only and not kwargs.get("training") and not keras.tree.is_nested(args[0]):
             return keras.ops.cast(args[0], self.outputs[0].dtype)
         with carried(self.layer):
-            outputs = self.layer(*args, **{"training": False, **kwargs})
+            steps = self._steps(args, kwargs)
+            outputs = join_steps([self.layer(*args, **{"training": False, **kwargs}) for args, kwargs in steps])
         return self.norm.layer(outputs) if self.norm and not isinstance(self.layer, QuantizeWrapper) else outputs
+
+    def _steps(self, args: tuple, kwargs: dict[str, Any]) -> list[tuple[tuple, dict[str, Any]]]:
+        """A layer may depend on its fixed batch, so it gets a multiple of that in parts: a stream's steps, in order."""
+        is_per_sample = isinstance(self.layer, Quantizer) or self.config.family in ("dense", "convolution")
+        if is_per_sample or not tf.executing_eagerly():
+            return [(args, kwargs)]
+        return split_steps((args, kwargs), (self.args, self.kwargs))
 
 
 Runner = Callable[[Node, tuple, dict[str, Any]], Any]

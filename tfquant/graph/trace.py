@@ -17,6 +17,7 @@ from tfquant.graph.lifting import Opened
 from tfquant.graph.opening import calls_in, open_by_recording, open_symbolically
 from tfquant.graph.recording import Opaque, output_masks
 from tfquant.layers import Operation, Regroup
+from tfquant.layers.carry import state_variables
 from tfquant.layers.masks import PutMask
 from tfquant.recipe import Site
 from tfquant.registry import computes_as, config_for, registered_class
@@ -214,11 +215,13 @@ def _inputs_for(model: keras.Model, example: Any) -> Any:
         if shapes is None:
             raise TfquantError(f"The input shape of {model.name!r} is unknown. Pass data, or call the model once.")
         example = keras.tree.map_shape_structure(keras.KerasTensor, shapes)
-    inputs = []
+    inputs, streams = [], next((state.shape[0] for state in state_variables(model)), None)
     for index, (path, x) in enumerate(keras.tree.flatten_with_path(example)):
         dtype = keras.backend.standardize_dtype(x.dtype)
         name = path[-1] if path and isinstance(path[-1], str) else f"input_{index}"
-        inputs.append(keras.Input(x.shape[1:], dtype="float32" if dtype in ("float64", "uint8") else dtype, name=name))
+        inputs.append(
+            keras.Input(x.shape[1:], streams, "float32" if dtype in ("float64", "uint8") else dtype, name=name)
+        )
     return keras.tree.pack_sequence_as(example, inputs)
 
 

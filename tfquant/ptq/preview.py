@@ -132,7 +132,8 @@ def sizes_of(graph: Graph, inputs: list[np.ndarray]) -> list[int]:
 
 def samples_within(graph: Graph, inputs: list[np.ndarray], values_each: int, limit: int) -> int:
     """How many of the samples to run at once, so that they have about `limit` values at most."""
-    return graph.flat_inputs[0].shape[0] or min(max(limit // max(values_each, 1), 2), len(inputs[0]))
+    most = len(inputs[0]) if graph.flat_inputs[0].shape[0] else max(limit // max(values_each, 1), 2)
+    return min(most, len(inputs[0]))
 
 
 def _check_familiar(graph: Graph, node: Node, inputs: tf.Tensor) -> None:

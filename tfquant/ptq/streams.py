@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 
@@ -14,6 +15,9 @@ from tfquant.graph import trace
 from tfquant.graph.states import links_of
 from tfquant.layers import intercept
 from tfquant.layers.carry import state_variables
+
+# A single step would be too little to check a model on.
+_ROWS = 64
 
 Reader = Callable[[Nested[keras.KerasTensor]], Iterator[Batch]]
 """Gives the batches for a graph's symbolic inputs."""
@@ -28,10 +32,12 @@ def batches_for(
     steps: int | None = None,
     batch_size: int | None = None,
 ) -> Iterator[Batch]:
-    """A stateful model gets one step in each batch. Paired `states` get the values that they take without rounding."""
+    """A stateful model gets whole steps, several a batch. Paired `states` get the values they take in float."""
     variables = state_variables(model)
     if variables:
-        return whole_steps(batches(data, inputs, steps=steps, batch_size=variables[0].shape[0]), variables[0].shape[0])
+        streams = variables[0].shape[0]
+        stream = whole_steps(batches(data, inputs, steps=steps, batch_size=streams), streams)
+        return _regrouped(stream, inputs, streams * max(_ROWS // streams, 1))
     if not states:
         return batches(data, inputs, steps=steps, batch_size=batch_size)
     graph = trace(model, inputs)
@@ -41,9 +47,15 @@ def batches_for(
     specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in graph.flat_inputs]
     with intercept(lambda quantizer, x, grid, site: quantizer.activate(x)):
         traced = tf.function(lambda *x: graph.run(x), autograph=False).get_concrete_function(*specs)
-    names, filled = input_names(inputs), Feedback(lambda x: traced(*x), links).fill(stream)
+    filled = Feedback(lambda x: traced(*x), links).fill(stream)
     # With their states, the steps no longer depend on each other, and run faster in large batches.
-    return batches(((dict(zip(names, batch.inputs, strict=True)), batch.labels) for batch in filled), inputs)
+    return _regrouped(filled, inputs, None)
+
+
+def _regrouped(stream: Iterator[Batch], inputs: Nested[keras.KerasTensor], size: int | None) -> Iterator[Batch]:
+    names = input_names(inputs)
+    elements = ((dict(zip(names, batch.inputs, strict=True)), batch.labels) for batch in stream)
+    return batches(elements, inputs, steps=sys.maxsize, batch_size=size)  # The stream is known to end.
 
 
 @contextlib.contextmanager
