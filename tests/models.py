@@ -1,5 +1,7 @@
 """Small seeded models and data for the tests."""
 
+import sys
+
 import keras
 import numpy as np
 import onnxruntime
@@ -41,3 +43,13 @@ def run_onnx(path, data):
     return session.run(
         None, data if isinstance(data, dict) else dict(zip(names, keras.tree.flatten(data), strict=True))
     )
+
+
+def run_openvino(path, data):
+    """The ONNX file's outputs in a second runtime, which shares no code with onnxruntime."""
+    sys.modules["openvino_telemetry"] = None  # Or importing it would report to its makers.
+    import openvino
+
+    # Its default on some CPUs is bfloat16.
+    compiled = openvino.Core().compile_model(str(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return compiled(data if isinstance(data, dict) else keras.tree.flatten(data)).to_tuple()

@@ -1,12 +1,13 @@
-"""What every layer and structure must pass: quantize, train, save, load, export, and agree with onnxruntime."""
+"""What every layer and structure must pass: quantize, train, save, load, export, and agree with two runtimes."""
 
 import keras
 import numpy as np
+import onnx
 import pytest
 
 import tfquant
 from tests.layer_cases import AUGMENTATIONS, CASES
-from tests.models import as_if_trained, normal, run_onnx, sqnr
+from tests.models import as_if_trained, normal, run_onnx, run_openvino, sqnr
 from tests.structure_cases import STRUCTURES
 from tfquant.registry.config import REGISTRY
 
@@ -38,8 +39,10 @@ def check_contract(model, data, folder, *, integer=False, least_sqnr=25):
             np.testing.assert_array_equal(actual, reference)
 
     report = tfquant.export(folder / "model.h5", folder / "model.onnx", data)
-    for reference, actual in zip(trained, run_onnx(report.path, data), strict=True):
-        assert sqnr(reference, actual) > 35
+    onnx.checker.check_model(report.path, full_check=True)
+    for run in run_onnx, run_openvino:
+        for reference, actual in zip(trained, run(report.path, data), strict=True):
+            assert sqnr(reference, actual) > 35, run.__name__
     if integer:
         assert report.float_ops == []
 

@@ -20,10 +20,10 @@ def test_formats_folding_and_bytes():
     # Each range takes a float32 scale and a one-byte zero point, and each channel a scale and an int32 bias.
     assert rows == [
         ("image", "InputLayer", None, None, "uint8", [], [], 5),
-        ("conv1", "Conv2D", "int7_narrow", "int32", "uint8", ["bn1"], ["relu1"], 63 + 8 * 8 + 5),
+        ("conv1", "Conv2D", "int7", "int32", "uint8", ["bn1"], ["relu1"], 63 + 8 * 8 + 5),
         ("depthwise", "DepthwiseConv2D", "int4", "int32", "uint8", [], ["relu"], 72 // 2 + 8 * 8 + 5),
         ("pool", "GlobalAveragePooling2D", None, None, "uint8", [], [], 5),
-        ("classifier", "Dense", "int7_narrow", "int32", "uint8", [], [], 70 + 10 * 8 + 5),
+        ("classifier", "Dense", "int7", "int32", "uint8", [], [], 70 + 10 * 8 + 5),
     ]
     assert result.bytes == sum(row[-1] for row in rows)
     assert result.float_bytes == 4 * model.count_params()

@@ -57,7 +57,7 @@ def test_dilation_with_open_sizes_runs_on_integers(layers, shape, tmp_path):
     exported(model, normal(8, *shape), tmp_path, allow_float=False)
 
 
-@pytest.mark.parametrize("scale", [L.Rescaling(1 / 127.5, -1), lambda x: ops.cast(x, "float32") * (1 / 255)])
+@pytest.mark.parametrize("scale", [L.Rescaling(1 / 127.5, -1), lambda x: ops.cast(x, "float32") / 255 - 0.5])
 @pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
 def test_pixels_as_bytes_go_straight_into_integer_kernels(scale, suffix, tmp_path):
     x, pixels = Input((4, 4, 3), dtype="uint8"), np.random.default_rng(0).integers(0, 256, (16, 4, 4, 3), "uint8")

@@ -39,7 +39,9 @@ def _pads_ahead(paddings: tf.Tensor) -> bool:
 
 
 def _sign_bit(op: tf.Operation) -> tf.Tensor | None:
-    if not (bits := made_by(op.inputs[0], "Bitcast")) or tf.get_static_value(op.inputs[1]) != 0:
+    masked = made_by(op.inputs[0], "BitwiseAnd")
+    bits = masked and made_by(masked.inputs[0], "Bitcast")
+    if not masked or not bits or [tf.get_static_value(each.inputs[1]) for each in (masked, op)] != [tf.int32.min, 0]:
         return None
     return (bits.inputs[0] < 0) | (1 / bits.inputs[0] < 0)
 
@@ -52,8 +54,36 @@ def _without_negative_zero(op: tf.Operation) -> tf.Tensor | None:
     return op.inputs[2] if is_zero and is_tiny and is_zero.inputs[0] is op.inputs[2] else None
 
 
+def _roll(op: tf.Operation) -> tf.Tensor | None:
+    x, shifts, axes = op.inputs[0], *map(tf.get_static_value, op.inputs[1:])
+    if shifts is None or axes is None or not all(x.shape[axis] for axis in np.ravel(axes)):
+        return None
+    for shift, axis in zip(np.ravel(shifts).tolist(), np.ravel(axes).tolist(), strict=True):
+        if shift := shift % x.shape[axis]:
+            x = tf.concat(tf.split(x, [x.shape[axis] - shift, shift], axis)[::-1], axis)
+    return x
+
+
+def _diagonal(op: tf.Operation) -> tf.Tensor | None:
+    x, (rows, columns) = op.inputs[0], op.inputs[0].shape[-2:]
+    if not rows or not columns or np.any(tf.get_static_value(op.inputs[1]) != 0):
+        return None
+    flat = tf.reshape(x, tf.concat([tf.shape(x)[:-2], [rows * columns]], 0))
+    return tf.gather(flat, np.arange(min(rows, columns)) * (columns + 1), axis=x.shape.rank - 1)
+
+
+def _bucket(op: tf.Operation) -> tf.Tensor:
+    x = tf.cast(op.inputs[0], tf.float32)
+    return tf.reduce_sum(tf.cast(x[..., None] >= op.get_attr("boundaries"), tf.int32), -1)
+
+
 SUBSTITUTES: dict[str, Substitute] = {
     "BatchToSpaceND": _dilated_convolution,
+    "Bucketize": _bucket,
+    "Expm1": lambda op: tf.exp(op.inputs[0]) - 1,
+    "Log1p": lambda op: tf.math.log(op.inputs[0] + 1),
+    "MatrixDiagPartV3": _diagonal,
+    "Roll": _roll,
     "Less": _sign_bit,
     "SelectV2": _without_negative_zero,
 }

@@ -8,7 +8,7 @@ _E4M3 = {"format": "float8_e4m3fn_sat", "scale": "float", "granularity": "tensor
 _INT8 = {"weight": "int8_narrow", "bias": "int32", "activation": "uint8"}
 
 # On x86 without VNNI, onnxruntime's fast kernels saturate on wider weights. Its depthwise kernel does not.
-_SEVEN_BITS = {"layer": ["convolution", "dense"], "weight": "int7_narrow", "optional": True}
+_SEVEN_BITS = {"layer": ["convolution", "dense"], "weight": "int7", "optional": True}
 _ANY_X86 = [_SEVEN_BITS, {"layer": ["DepthwiseConv1D", "DepthwiseConv2D"], "weight": "int8_narrow", "optional": True}]
 
 # The first and last weighted layers are small and sensitive, so they keep their width.

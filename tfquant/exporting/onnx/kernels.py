@@ -57,6 +57,10 @@ def avoid_saturation(graph: ir.Graph) -> list[ir.Node]:
 
 def match_constants(graph: ir.Graph) -> None:
     """An integer Add or Mul needs two quantized operands of one type. Any scalar is one step of its own scale."""
+    for node in find(graph, "Sub", "Div"):  # Those have no integer kernel.
+        if _byte_type(node.inputs[0]) and (value := array(node.inputs[1])).size == 1 and value.item():
+            node.op_type, value = ("Add", -value) if node.op_type == "Sub" else ("Mul", 1 / value)
+            rewire(node, node.inputs[0], value)
     for node in find(graph, "Add", "Mul"):
         x, other = sorted(node.inputs, key=lambda x: is_constant(x) or _weights(x) is not None)
         if not (dtype := _byte_type(x)):

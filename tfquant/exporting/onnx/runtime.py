@@ -41,8 +41,11 @@ def as_artifact(
     model.metadata_props[METADATA_KEY] = metadata.to_json()
     tidy(model)
     for node in model.graph.all_nodes():
-        if not node.domain and not onnx.defs.has(node.op_type):
-            raise TfquantError(f"{layer_name(node)} uses {node.op_type}, which ONNX does not have. Replace that layer.")
+        if not node.domain and not onnx.defs.has(node.op_type, model.opset_imports[""]):
+            raise TfquantError(
+                f"{layer_name(node)} uses {node.op_type}, which ONNX does not have at this opset or for these inputs. "
+                "Move it out of the model, or write it with other operations."
+            )
     layers = {name: layer_name(node) for node in model.graph for name in _keys(node) if "/" in str(node.name)}
     content = _serialized(model)
     options = onnxruntime.SessionOptions()

@@ -77,6 +77,16 @@ def _complex_part(part: Callable[[tf.Tensor], tf.Tensor]) -> Substitute:
     return lambda op: None if (spectrum := _spectrum(op.inputs[0])) is None else part(spectrum)
 
 
+def _real_signal(op: tf.Operation) -> tf.Tensor | None:
+    """Each bin of half a spectrum stands for its mirror image too, unless it is its own."""
+    half, length = _spectrum(op.inputs[0]), int(tf.get_static_value(op.inputs[1])[0])
+    if half is None or (bins := (half := half[..., : length // 2 + 1, :]).shape[-2]) is None:
+        return None
+    counts = np.where(2 * np.arange(bins) % length, 2, 1)[:, None]
+    whole = tf.pad(half * counts, [*[[0, 0]] * (half.shape.rank - 2), [0, length - bins], [0, 0]])[None]
+    return onnx_op("DFT", [whole], tf.TensorSpec.from_tensor(whole), axis=whole.shape.rank - 2, inverse=1)[0][0, ..., 0]
+
+
 def _late_bias(op: tf.Operation) -> tf.Tensor | None:
     """tf2onnx would move the bias into a transposed convolution, and then pad the result with zeros."""
     x, bias = op.inputs
@@ -86,6 +96,8 @@ def _late_bias(op: tf.Operation) -> tf.Tensor | None:
 ONNX_SUBSTITUTES: dict[str, Substitute] = {
     "BiasAdd": _late_bias,
     "LookupTableFindV2": _lookup,
+    "IRFFT": _real_signal,
+    "TruncateMod": lambda op: onnx_op("Mod", list(op.inputs), tf.TensorSpec.from_tensor(op.outputs[0]), fmod=1)[0],
     "Real": _complex_part(lambda spectrum: spectrum[..., 0]),
     "Imag": _complex_part(lambda spectrum: spectrum[..., 1]),
     "ComplexAbs": _complex_part(lambda spectrum: tf.sqrt(tf.reduce_sum(tf.square(spectrum), -1))),
