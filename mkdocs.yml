@@ -52,7 +52,10 @@ nav:
   - Ship:
       - targets.md
       - onnx.md
+      - transformers.md
       - tflite.md
+      - microcontrollers.md
+      - streaming.md
       - ryzen-ai.md
       - gpu.md
       - frozen-graphs.md

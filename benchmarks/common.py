@@ -5,16 +5,22 @@ The model's input is `array * scale + offset`.
 """
 
 import argparse
+import functools
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import onnxruntime
 
 import tfquant
 from tfquant.metrics import Gap
+
+Result = TypeVar("Result")
 
 
 class Case:
@@ -62,6 +68,19 @@ def interleaved(works: Sequence[Callable[[], object]], rounds: int, repeats: int
     return [statistics.median(t for turn in times for t in turn[index]) for index in range(len(works))]
 
 
+def alone(work: Callable[..., Result], *arguments: object) -> Result:
+    """Runs in a process of its own, whose peak memory is therefore its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
+
+
+def latencies(paths: Iterable[Path], feed: dict[str, np.ndarray], rounds: int, repeats: int) -> list[float]:
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # Or an idle session would slow the others.
+    sessions = [onnxruntime.InferenceSession(str(path), options) for path in paths]
+    return interleaved([functools.partial(session.run, None, feed) for session in sessions], rounds, repeats)
+
+
 def print_table(columns: dict[str, dict[str, str]]) -> None:
     """Markdown, with a column for each case."""
 
@@ -72,3 +91,4 @@ def print_table(columns: dict[str, dict[str, str]]) -> None:
     line(["---"] * (len(columns) + 1))
     for row in dict.fromkeys(row for cells in columns.values() for row in cells):
         line([row, *(cells.get(row, "") for cells in columns.values())])
+    print(flush=True)

@@ -4,6 +4,7 @@ import contextlib
 import io
 from pathlib import Path
 
+import keras
 import numpy as np
 import onnx
 import tensorflow as tf
@@ -35,10 +36,10 @@ def onnxruntime_quantize(case: Case, float_file: Path, path: Path, method: str) 
         )
 
 
-def tflite_quantize(case: Case, path: Path) -> None:
-    converter = tf.lite.TFLiteConverter.from_keras_model(case.model)
+def tflite_quantize(model: keras.Model, calibration: np.ndarray, path: Path) -> None:
+    converter = tf.lite.TFLiteConverter.from_keras_model(model)
     converter.optimizations = [tf.lite.Optimize.DEFAULT]
-    converter.representative_dataset = lambda: ([image[None]] for image in case.calibration)
+    converter.representative_dataset = lambda: ([image[None]] for image in calibration)
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
     with contextlib.redirect_stdout(io.StringIO()):
         path.write_bytes(converter.convert())

@@ -4,11 +4,9 @@ It needs the `hub` extra. Without text files it reads the language reference tha
 """
 
 import argparse
-import multiprocessing
 import re
 import resource
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -16,7 +14,7 @@ import keras
 import keras_hub
 import numpy as np
 import onnxruntime
-from common import interleaved, print_table, sqnr
+from common import alone, latencies, print_table, sqnr
 from huggingface_hub import hf_hub_download
 from onnxruntime.quantization import quantize_dynamic
 from safetensors import safe_open
@@ -84,11 +82,6 @@ def write(name: str, preset: str | None, path: Path, calibration: Inputs, traini
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
-def write_apart(*arguments: object) -> float:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(write, *arguments).result()
-
-
 def outputs_of(session: onnxruntime.InferenceSession, inputs: Inputs) -> np.ndarray:
     """The last output, for one sample at a time."""
     count = len(inputs["token_ids"])
@@ -118,11 +111,11 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> dict[str, s
         elif not path.exists():
             preset, _, distilled = row.partition(",")
             training = tokenize(name, seen, options.distill) if distilled else None
-            peaks[row] = write_apart(name, None if row == "float" else preset, path, calibration, training)
+            peaks[row] = alone(write, name, None if row == "float" else preset, path, calibration, training)
 
     sessions = {row: onnxruntime.InferenceSession(path) for row, path in paths.items()}
     sample = {key: x[:1] for key, x in test.items()}
-    times = interleaved([lambda each=each: each.run(None, sample) for each in sessions.values()], 5, 4)
+    times = latencies(paths.values(), sample, 5, 4)
     reference, cells = outputs_of(sessions["float"], test), {}
     for (row, session), time in zip(sessions.items(), times, strict=True):
         parts = [] if row == "float" else [error(name, test, reference, outputs_of(session, test))]

@@ -185,3 +185,67 @@ def test_image_folders_take_mixed_modes_and_stray_files(tmp_path):
     (tmp_path / "nothing").mkdir()
     with pytest.raises(TfquantError, match="no images"):
         collect(tmp_path / "nothing")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white"), [("float32", 1), ("float32", 255), ("int32", 255), ("uint16", 255), ("uint16", 4095)]
+)
+def test_deep_images_are_scaled_alike_and_keep_their_detail(tmp_path, dtype, white):
+    bright = (np.linspace(0, 1, 24).reshape(6, 4) * white).astype(dtype)
+    dark = (bright / 100).astype(dtype)
+    for name, pixels in {"a.tiff": bright, "b.tiff": dark}.items():
+        Image.fromarray(pixels).save(tmp_path / name)
+    with pytest.warns(TfquantWarning, match=f"so {white} is taken as white"):
+        (images,) = collect(tmp_path, keras.Input((6, 4, 3)))
+    np.testing.assert_allclose(images, np.stack([[bright, dark]] * 3, -1) / white * 255, rtol=1e-6)
+
+
+FEATURES = keras.Input((3,), name="features")
+ROWS = [[1.5, -2, 300], [0.25, 5, 6]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1.5,-2,300\n0.25,5,6",
+        "\ufeffa,b,c\r\n1.5, -2, 3e2\r\n\r\n.25,5,6\r\n,,\r\n",
+        "a\tb\tc\t\n1.5\t-2\t300\t\n0.25\t5\t6\t\n",
+        "My export\n\nGröße;b;c\n1,5;-2;300\n0,25;5;6\n",
+        '"a","b, c","d"\n"1.5","-2","300"\n"0.25","5","6"\n',
+        ",0,1,2\n0,1.5,-2,300\n1,0.25,5,6\n",
+        "0,1,2\n1.5,-2,300\n0.25,5,6\n",
+        "a,b,c,Class\n1.5,-2,300,cat\n0.25,5,6,dog\n",
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, text):
+    (tmp_path / "data.CSV").write_bytes(text.encode())
+    np.testing.assert_array_equal(collect(tmp_path / "data.CSV", FEATURES)[0], ROWS)
+
+
+def test_tables_give_labels_shapes_and_named_inputs(tmp_path):
+    (path := tmp_path / "data.csv").write_text("label,b,a\n7,1,2\n8,3,4\n")
+    batch = next(batches(path, keras.Input((2, 1))))
+    assert (batch.inputs[0].tolist(), batch.labels.tolist()) == ([[[1], [2]], [[3], [4]]], [7, 8])
+    named = collect(path, [keras.Input((1,), name="a"), keras.Input((), name="b")])
+    assert [x.tolist() for x in named] == [[[2], [4]], [1, 3]]
+    assert read_data(path, [], ["y"]).tolist() == [7, 8]
+    path.write_text("0,1,2\n5,6,7\n")  # Token ids, and no header.
+    assert len(collect(path, FEATURES)[0]) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b,c\n1,2,3\n4,,6", "line 3, column 'b': '' is not"),
+        ("1,x,3\n4,5,6", "line 1, column 2: 'x' is not"),
+        ("1,234;2;3\n4;5;6", "'1,234' is not a plain number"),
+        ("1,2,3\n4,5", "line 2: it has 2 columns and not 3"),
+        ("1,2,3,4", r"takes shape \(3,\), but .* has 4 columns"),
+        ("a,b,c\n", "no rows of numbers"),
+        ("é,b,c\n1,2,3", "not UTF-8"),
+    ],
+)
+def test_a_bad_table_is_refused_by_line(tmp_path, text, message):
+    (tmp_path / "data.csv").write_bytes(text.encode("cp1252"))
+    with pytest.raises(TfquantError, match=message):
+        collect(tmp_path / "data.csv", FEATURES)

@@ -17,9 +17,14 @@ MAX_TEXT_BYTES = 4 * 2**20
 _NEVER_READ_FROM_FOLDERS = (".h", ".h5", ".html", ".json", ".keras", ".onnx", ".tflite")
 
 
+def as_path(path: PathLike) -> Path:
+    """`~` is the home folder. `Path.expanduser` would raise for a name such as `~draft.h5`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def read_text(path: PathLike, what: str) -> str:
     """A settings file's text, with or without a byte-order mark, and with any line ends."""
-    path = Path(path)
+    path = as_path(path)
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise TfquantError(f"{path} is over {MAX_TEXT_BYTES // 2**20} MB, the limit for a {what}. Check the path.")
@@ -32,12 +37,11 @@ def read_text(path: PathLike, what: str) -> str:
 
 def protect(output: PathLike | None, *inputs: object) -> None:
     """Raises if writing `output` would replace an input, under any of its names, or a part of a folder that is one."""
-    if output is None or not Path(output).is_file():
+    if output is None or not (output := as_path(output)).is_file():
         return
-    output = Path(output)
     folders = [] if output.suffix.lower() in _NEVER_READ_FROM_FOLDERS else output.resolve().parents
-    for given in (given for given in inputs if isinstance(given, str | os.PathLike) and os.path.exists(given)):  # noqa: PTH110
-        if any(place.samefile(given) for place in (output, *folders)):
+    for given in (as_path(given) for given in inputs if isinstance(given, str | os.PathLike)):
+        if os.path.exists(given) and any(place.samefile(given) for place in (output, *folders)):  # noqa: PTH110
             raise TfquantError(f"Writing {output} would overwrite the input {given}. Choose another output.")
 
 
@@ -62,6 +66,6 @@ def draft_beside(path: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yields a draft's path; the draft replaces `path` only if the block completes."""
-    with draft_beside(Path(path)) as draft:
+    with draft_beside(path := as_path(path)) as draft:
         yield draft
         draft.replace(path)

@@ -155,3 +155,16 @@ def test_a_histogram_sees_every_channel(channels):
     values, counts = histogram.points()
     assert len(values) == channels
     assert np.ptp(counts) < 0.02 * counts.mean()
+
+
+def test_a_models_own_random_numbers_are_not_taken_for_rounding_error():
+    x = keras.Input((8,))
+    model = keras.Model(x, L.Dense(4)(L.GaussianNoise(0.5)(L.Dense(8)(x), training=True)))
+    with pytest.warns(TfquantWarning, match="draws random numbers") as caught:
+        tfquant.quantize(model, normal(128, 8))
+    assert "repaired" not in str(caught[0].message) and "try Rule" not in str(caught[0].message)
+
+
+def test_a_model_with_nothing_to_quantize_is_named():
+    with pytest.warns(TfquantWarning, match="quantizes nothing in it, so all weights stay float: norm"):
+        tfquant.quantize(keras.Sequential([keras.Input((8,)), L.LayerNormalization(name="norm")]), normal(32, 8))

@@ -57,7 +57,18 @@ def task():
     return model
 
 
+def tokens():
+    """One channel is far wider than the others, so SmoothQuant steps in."""
+    x, dense = keras.Input((4, 40)), L.Dense(40)
+    model = keras.Model(x, L.Dense(3)(dense(L.Activation("gelu")(x * np.float32([50] + [1] * 39)))))
+    dense.kernel.assign(dense.kernel / np.float32([[50]] + [[1]] * 39))
+    return model
+
+
 MODELS = {
+    "dynamic.keras": (tokens, "int8-dynamic"),
+    "groups.h5": (tokens, "int4-groups"),
+    "cell.keras": (recurrent, "tflite-micro"),
     "task.keras": (task, "int8"),
     "int8.h5": (small_cnn, "int8"),
     "w4a4.keras": (small_cnn, RECIPE),

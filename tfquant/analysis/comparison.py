@@ -1,6 +1,5 @@
 """`compare`: where the accuracy went."""
 
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -15,6 +14,7 @@ from tfquant.analysis.scoring import Scorer, with_labels
 from tfquant.analysis.units import Unit, bytes_of, units_of
 from tfquant.errors import TfquantError
 from tfquant.exporting.running import is_runnable
+from tfquant.files import as_path
 from tfquant.graph import Graph, Note, Record, example_for, quantizers_in, trace, trace_quantized
 from tfquant.layers.carry import Carry
 from tfquant.loading import as_model
@@ -62,7 +62,7 @@ def compare(
     """
     scorer = Scorer(metric)
     if is_runnable(quantized):
-        return compare_file(as_model(model), Path(quantized).expanduser(), data, labels, steps, batch_size, scorer)
+        return compare_file(as_model(model), as_path(quantized), data, labels, steps, batch_size, scorer)
     model, quantized = as_model(model), as_model(quantized)
     _check_roles(model, quantized)
     example, data = example_for(model, data)

@@ -22,7 +22,9 @@ class Table(NamedTuple):
         import rich.table
         import rich.text
 
-        table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        # In ASCII, since Windows writes redirected output in cp1252.
+        box = rich.box.Box(str(rich.box.SIMPLE_HEAD).replace("─", "-"), ascii=True)
+        table = rich.table.Table(box=box, show_edge=False, pad_edge=False, collapse_padding=True)
         for index, title in enumerate(self.header):
             table.add_column(title, justify="left" if index < self.words else "right")
         for row in self.rows:

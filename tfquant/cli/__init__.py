@@ -1,5 +1,6 @@
 """The `tfquant` command. Nothing here loads TensorFlow until the flags have been read."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from tfquant.cli.commands import dispatch
 
     with quiet(), warnings.catch_warnings():
+        if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a letter of a layer's or file's name.
+            sys.stdout.reconfigure(errors="backslashreplace")
         if not DEBUG:
             warnings.simplefilter("ignore")
         warnings.simplefilter("always", TfquantWarning)

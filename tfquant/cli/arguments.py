@@ -67,7 +67,7 @@ def make_parser() -> ArgumentParser:
     compare = command("compare", json=True)
     compare.add_argument("quantized", help="the quantized model's file, or an exported .onnx or .tflite file")
     compare.add_argument("-o", "--output", help="an HTML page to write")
-    compare.add_argument("--labels", metavar="FILE", help="a .npy file; a .npz file's 'y' is used without asking")
+    compare.add_argument("--labels", metavar="FILE", help="a .npy or .csv file, if the data holds no labels")
     _add_data(compare, "inputs to compare the models on", required=True)
 
     search = command("search", json=True)
@@ -89,7 +89,7 @@ def _add_recipe(parser: ArgumentParser) -> None:
 
 def _add_data(parser: ArgumentParser, purpose: str, *, required: bool) -> None:
     group = parser.add_argument_group("data", "The model gets (x * scale - mean) / std. Images are read as 0 to 255.")
-    group.add_argument("--data", required=required, help=f"a .npy or .npz file or a folder of images: {purpose}")
+    group.add_argument("--data", required=required, help=f"a .npy, .npz, .csv or .tsv file, or image folder: {purpose}")
     group.add_argument("--key", help="the array to take from a .npz file")
     group.add_argument("--scale", type=_number, default=1.0, help="such as 1/255")
     group.add_argument("--mean", type=_numbers, default=(0.0,), help="one number, or one a channel: 0.485,0.456,0.406")

@@ -16,7 +16,7 @@ from tfquant.data import Data, Nested, input_names, read_data
 from tfquant.errors import TfquantError, check_choice, summary
 from tfquant.exporting.report import describe_sqnrs
 from tfquant.exporting.running import inputs_of, is_runnable, open_file
-from tfquant.files import protect, replacing
+from tfquant.files import as_path, protect, replacing
 from tfquant.graph import read_record, trace
 from tfquant.loading.frozen import frozen_inputs, is_frozen_graph, read_frozen
 from tfquant.recipe import as_recipe
@@ -107,7 +107,7 @@ def _model(arguments: Namespace, path: str) -> keras.Model:
     defined: dict[str, object] = {}
     for file in arguments.code:
         try:
-            defined.update(runpy.run_path(file))
+            defined.update(runpy.run_path(str(as_path(file))))
         except Exception as error:  # The user's own code ran.
             raise TfquantError(f"Running {file} failed: {summary(error)}. Correct the file or its path.") from error
     custom_objects = {name: value for name, value in defined.items() if callable(value)}
@@ -118,7 +118,7 @@ def _data(arguments: Namespace, model: keras.Model | str, states: Collection[str
     if arguments.data is None:
         return None
     if is_frozen_graph(model):
-        return _read(arguments, frozen_inputs(read_frozen(Path(model))), ())
+        return _read(arguments, frozen_inputs(read_frozen(as_path(model))), ())
     return _read(arguments, trace(model).inputs, states or read_record(model).states)
 
 

@@ -61,7 +61,11 @@ def generated_batch(specs: Sequence[keras.KerasTensor], size: int, *, unknown: i
     random = np.random.default_rng(0)
     shapes = [(spec.shape[0] or size, *(n or unknown for n in spec.shape[1:])) for spec in specs]
     values = [random.uniform(0, 1.99, shape) for shape in shapes]
-    return [(x if "float" in s.dtype else x.astype(int)).astype(s.dtype) for x, s in zip(values, specs, strict=True)]
+    values = [x if "float" in spec.dtype else x.astype(int) for x, spec in zip(values, specs, strict=True)]
+    return [
+        _cast(x.astype(str) if spec.dtype == "string" else x, spec.dtype, "")
+        for x, spec in zip(values, specs, strict=True)
+    ]
 
 
 def _conform(element: Data, inputs: Nested[keras.KerasTensor]) -> Batch:

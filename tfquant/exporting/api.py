@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -12,9 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfquant import _internals
-from tfquant.data import Batch, generated_batch
+from tfquant.data import Batch
 from tfquant.data.streams import Feedback, Links, steps_of
 from tfquant.errors import TfquantError, check_choice
+from tfquant.exporting.generating import GENERATED_SAMPLES, generated_inputs
 from tfquant.exporting.job import Artifact, InterfaceTypes, Options
 from tfquant.exporting.loops import unroll_loops
 from tfquant.exporting.onnx import write_onnx
@@ -24,12 +24,11 @@ from tfquant.exporting.source import Source
 from tfquant.exporting.states import carrying, with_state_types
 from tfquant.exporting.target import Target, with_files
 from tfquant.exporting.tflite import write_tflite
-from tfquant.exporting.verification import GENERATED_SAMPLES, NUDGES, Function, verify
-from tfquant.files import PathLike, protect, replacing
-from tfquant.graph import Copier, Graph, example_for, quantizers_in, read_record, trace
+from tfquant.exporting.verification import NUDGES, Function, verify
+from tfquant.files import PathLike, as_path, protect, replacing
+from tfquant.graph import Copier, example_for, quantizers_in, read_record, trace
 from tfquant.graph.states import open_states
 from tfquant.graph.target import TARGETS
-from tfquant.layers import Quantizer
 from tfquant.loading import as_model
 from tfquant.loading.frozen import is_frozen_graph
 from tfquant.quiet import quiet
@@ -86,7 +85,7 @@ def export(
         vnni: Promises that no x86 CPU without VNNI will run the ONNX file, so that 8-bit weights can stay signed.
         steps: The most batches to take from `data`.
     """
-    path = Path(path)
+    path = as_path(path)
     protect(path, model, data)
     check_choice("file type", path.suffix.lower(), [*WRITERS, *_native_targets()])
     check_choice("target", target, filter(None, TARGETS) if target else [target])
@@ -96,7 +95,7 @@ def export(
     if not is_frozen_graph(model):
         artifact, reference, stream, variants = _convert_model(model, path.suffix.lower(), target, options, data, steps)
     elif path.suffix.lower() == ".onnx":
-        (artifact, reference, stream), variants = convert_frozen(Path(model), options, data, steps), []
+        (artifact, reference, stream), variants = convert_frozen(as_path(model), options, data, steps), []
     else:
         raise TfquantError(f"A frozen graph converts to .onnx only. For {path.suffix}, give the Keras model.")
     if artifact.all_float and not allow_float:
@@ -183,7 +182,7 @@ def open_source(
     links = open_states(graph, record.states)
     unroll_loops(graph, record.target)
     if data is None:
-        generated, count = _generated(graph).inputs, GENERATED_SAMPLES if links else 1
+        generated, count = generated_inputs(graph), GENERATED_SAMPLES if links else 1
         stream: Iterator[Batch] = (Batch([np.roll(x, step) for x in generated]) for step in range(count))
     else:
         stream, links = steps_of(data, graph.inputs, links, steps, None)
@@ -208,18 +207,6 @@ def _check_exportable(model: keras.Model) -> None:
     size = model.count_params() * (1 if quantizers_in(model) else 4) if model.built else 0
     if size > MAX_WEIGHT_BYTES:
         raise TfquantError(f"The weights take {size / 2**30:.1f} GB, and a file holds 2 GB. Export the model in parts.")
-
-
-def _generated(graph: Graph) -> Batch:
-    """Inputs that spread over each input's calibrated range."""
-    values = generated_batch(graph.flat_inputs, GENERATED_SAMPLES, unknown=96)
-    readers = graph.consumers()
-    for index, tensor in enumerate(graph.flat_inputs):
-        reader = readers[tensor][0] if len(readers[tensor]) == 1 else None
-        if reader and isinstance(reader.layer, Quantizer) and reader.layer.has_range:
-            low, high = map(float, reader.layer.grid().ends())
-            values[index] = (low + values[index] / 2 * (high - low)).astype(values[index].dtype)
-    return Batch(values)
 
 
 def _type_names(types: Any) -> InterfaceTypes:

@@ -14,7 +14,7 @@ import numpy as np
 from tfquant.errors import TfquantError
 from tfquant.exporting.api import open_source
 from tfquant.exporting.source import Source
-from tfquant.files import PathLike, draft_beside
+from tfquant.files import PathLike, as_path, draft_beside
 from tfquant.formats import Integer
 from tfquant.graph import Node, is_float, quantizers_in
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, intercept
@@ -66,7 +66,7 @@ def dump(
         "weights": [],
         "activations": [],
     }
-    with _replacing_dump(Path(directory)) as draft:
+    with _replacing_dump(as_path(directory)) as draft:
         taken: set[str] = set()
         for tensor in progress(tensors, "Dumping", len(tensors)):
             section = "weights" if tensor.weight else "activations"

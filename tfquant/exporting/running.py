@@ -12,7 +12,7 @@ from tfquant.errors import TfquantError, check_choice, summary
 from tfquant.exporting.onnx.session import open_onnx
 from tfquant.exporting.session import Session
 from tfquant.exporting.verification import run_in_parts
-from tfquant.files import PathLike
+from tfquant.files import PathLike, as_path
 from tfquant.progress import progress
 from tfquant.quiet import quiet
 
@@ -53,7 +53,7 @@ def is_runnable(source: object) -> bool:
 def open_file(path: PathLike) -> Session:
     if not isinstance(path, str | os.PathLike):
         raise TfquantError(f"run takes the path of an exported file, not a {type(path).__name__}. Export it first.")
-    path = Path(path).expanduser()
+    path = as_path(path)
     check_choice("file type", path.suffix.lower(), RUNNABLE)
     if not path.is_file():
         raise TfquantError(f"There is no file {path}. Check the path.")

@@ -17,7 +17,7 @@ from tfquant.data import input_names
 from tfquant.errors import TfquantError
 from tfquant.exporting.target import Target, with_files
 from tfquant.graph import Annotations, Graph, Node, Record, annotate
-from tfquant.graph.graph import Tensor
+from tfquant.graph.graph import Tensor, scope_name
 from tfquant.graph.recording import inlined_functions
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, intercept
 
@@ -194,6 +194,5 @@ class Source:
 
 
 def _allow_any_name(graph: tf.Graph) -> None:
-    """Keras opens a scope with each layer's name, and a graph takes no spaces or accents there."""
     name_scope = graph.name_scope
-    graph.name_scope = lambda name: name_scope(name and re.sub(r"[^\w./>-]", "_", name, flags=re.ASCII))
+    graph.name_scope = lambda name: name_scope(name and scope_name(name))

@@ -16,8 +16,6 @@ from tfquant.progress import progress
 
 Function = Callable[[list[np.ndarray]], list[Any]]
 
-GENERATED_SAMPLES = 8
-
 MISMATCH_DB = 20
 """Below this SQNR against the model, an output is far from it."""
 

@@ -1,6 +1,7 @@
 """A model as a flat list of layer calls, which can be rewritten, run, and replayed as a Keras model."""
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -232,6 +233,11 @@ def site_of(layer: keras.Layer, *names: str) -> Site:
     """Without the family, which the parts of a layer do not inherit."""
     classes = [cls.__name__ for cls in type(layer).__mro__ if issubclass(cls, keras.Layer)]
     return Site(frozenset(names), frozenset([*classes, getattr(layer, "kind", classes[0])]))
+
+
+def scope_name(name: str) -> str:
+    """Keras opens a scope with each layer's name, and a TensorFlow graph takes no spaces or accents there."""
+    return re.sub(r"[^\w./>-]", "_", name, flags=re.ASCII)
 
 
 def tensors_in(structure: Any) -> list[Tensor]:

@@ -8,6 +8,7 @@ from tfquant.graph.annotation import Annotations
 from tfquant.graph.constants import round_constant
 from tfquant.graph.graph import Graph, Node, Tensor, is_float, substitute
 from tfquant.graph.ranges import Extent, Range, Use, add_use, make_quantizers, starved_by_sharing
+from tfquant.graph.record import quantizers_in
 from tfquant.graph.recurrent import inner_sites, quantize_cells
 from tfquant.graph.roles import Roles, is_singled_out, right_operand_roles, roles_for
 from tfquant.graph.sites import downstream, input_site, is_untrained, sites_of, untrained_nodes
@@ -30,6 +31,11 @@ def place_quantizers(graph: Graph, recipe: Recipe, extents: Mapping[Tensor, Exte
     graph.rewrite(placer.place)
     tie_states(graph, recipe.states, placer.grids.rounders)
     make_quantizers(graph, calibrated=extents is not None)
+    if recipe.rules and not any(quantizers_in(node.layer) for node in graph.nodes):
+        names = ", ".join(node.name for node in graph.nodes if node.layer.weights)
+        graph.note(
+            graph.name, "the recipe quantizes nothing in it" + f", so all weights stay float: {names}" * bool(names)
+        )
 
 
 class _Placer:

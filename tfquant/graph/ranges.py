@@ -7,7 +7,7 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from tfquant.graph.graph import Graph, Node, Tensor, like
+from tfquant.graph.graph import Graph, Node, Tensor, like, scope_name
 from tfquant.layers import Quantizer
 from tfquant.recipe import Precision
 from tfquant.registry import activation_of
@@ -106,7 +106,7 @@ def make_quantizers(graph: Graph, *, calibrated: bool) -> None:
             sources=[use.names for use in range.uses],
             trainable=range.trainable,
         )
-        name = graph.claim(quantizer, f"{range.uses[0].names[-1]}_quantizer")
+        name = graph.claim(quantizer, scope_name(f"{range.uses[0].names[-1]}_quantizer"))
         # Keras takes every call of a layer to have as many outputs as its first.
         return_scale = any(read[use.node.outputs[1]] for use in range.uses)
         for site, use in enumerate(range.uses):

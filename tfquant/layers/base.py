@@ -1,14 +1,23 @@
-"""What tfquant's layers share: a format version in their config."""
+"""What tfquant's layers share: a format version in their config, and their need of TensorFlow."""
 
 from typing import Any
 
 import keras
 
+from tfquant.errors import TfquantError
 from tfquant.recipe import check_version
 
 FORMAT_VERSION = 2
 
 serializable = keras.saving.register_keras_serializable("tfquant")
+
+
+def check_backend() -> None:
+    if (backend := keras.config.backend()) != "tensorflow":
+        raise TfquantError(
+            f"Keras runs on {backend}, and tfquant needs TensorFlow. Save the model as a .keras file, and open that "
+            "in a program that starts with the environment variable KERAS_BACKEND=tensorflow."
+        )
 
 
 class StoredLayer(keras.Layer):
@@ -18,6 +27,7 @@ class StoredLayer(keras.Layer):
     """
 
     def __init__(self, *, record: str | None = None, **kwargs: Any) -> None:
+        check_backend()
         super().__init__(**kwargs)
         self.record = record
         self.supports_masking = True

@@ -6,6 +6,7 @@ import sys
 import keras
 
 from tfquant.errors import TfquantError
+from tfquant.layers.base import check_backend
 from tfquant.loading.check import convert_and_check
 from tfquant.loading.keras2 import open_keras2
 from tfquant.loading.keras3 import open_keras3
@@ -27,6 +28,7 @@ def load(path: ModelLike, custom_objects: Objects | None = None, *, safe_mode: b
         custom_objects: Custom classes and functions by name. A Lambda layer's function goes under the layer's name.
         safe_mode: `False` lets the file run the Python code it holds or names. Only for files you trust.
     """
+    check_backend()
     if isinstance(path, keras.Model):
         return path
     objects = {**keras.saving.get_custom_objects(), **(custom_objects or {})}

@@ -8,6 +8,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from tfquant.errors import TfquantError, summary
+from tfquant.files import as_path
 from tfquant.loading.graph_def import GraphDef, NodeDef, imported, impure_nodes, node_of
 
 _MAX_BYTES = 2**31 - 1
@@ -15,7 +16,7 @@ _VARIABLES = ("Variable", "VariableV2", "VarHandleOp", "ReadVariableOp")
 
 
 def is_frozen_graph(model: object) -> bool:
-    return isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".pb" and not Path(model).is_dir()
+    return isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".pb" and not as_path(model).is_dir()
 
 
 def read_frozen(path: Path) -> GraphDef:

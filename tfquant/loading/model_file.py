@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 
 from tfquant import _internals
 from tfquant.errors import TfquantError, summary
-from tfquant.files import PathLike
+from tfquant.files import PathLike, as_path
 from tfquant.loading.types import Config
 
 MAX_NESTING = 32
@@ -43,7 +43,7 @@ class ModelFile:
 
 
 def read_model_file(path: PathLike) -> ModelFile:
-    path = Path(path)
+    path = as_path(path)
     try:
         file = _read_folder(path) if path.is_dir() else _read_file(path)
         if not isinstance(file.config["class_name"], str):

@@ -33,6 +33,10 @@ def check_and_repair(model: keras.Model, recipe: Recipe, example: Any, attempt: 
     best = attempt(recipe)
     judge, least, given = Judge(best.preview.outputs), least_sqnr(best.graph), recipe
     figures, notes = judge.sqnrs(best.outputs), list(best.data_notes)
+    if min(figures) < least and (steadiness := _steadiness(best)) < least + _MUCH_BETTER:
+        least = steadiness - _MUCH_BETTER
+        text = f"it draws random numbers, so errors that leave an SQNR above {least:.0f} dB cannot be found"
+        notes.append(Note(best.graph.name, text))
     reasons: dict[str, str] = {}
     for round in range(_ROUNDS + 1):
         is_acceptable = -math.inf < min(figures) >= least
@@ -63,6 +67,12 @@ def check_and_repair(model: keras.Model, recipe: Recipe, example: Any, attempt: 
     named = zip(graph.output_names, graph.flat_outputs, figures, strict=True)
     graph.sqnrs = {name: figure for name, y, figure in named if is_float(y) and math.isfinite(figure)}
     return best
+
+
+def _steadiness(attempt: Attempt) -> float:
+    """The SQNR of one run of the model against another."""
+    sqnrs = Judge(attempt.outputs).sqnrs(attempt.graph.run(attempt.preview.inputs))
+    return min(filter(math.isfinite, sqnrs), default=math.inf)
 
 
 def _causes(attempt: Attempt, judge: Judge, model: keras.Model, recipe: Recipe, example: Any) -> list[Cause]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tfquant.errors import TfquantError, check_choice, suggestion
-from tfquant.files import PathLike, read_text, replacing
+from tfquant.files import PathLike, as_path, read_text, replacing
 from tfquant.recipe.precision import Precision, complete
 from tfquant.recipe.presets import PRESETS
 from tfquant.recipe.quantemu import is_quantemu, read_variables, rules_for
@@ -138,7 +138,7 @@ def as_recipe(recipe: RecipeLike) -> Recipe:
         return recipe
     if not isinstance(recipe, str | os.PathLike):
         raise TfquantError(f"recipe must be a Recipe, a preset's name or a path, not a {type(recipe).__name__}.")
-    if recipe in PRESETS or not (Path(recipe).suffix or Path(recipe).is_file()):
+    if recipe in PRESETS or not (Path(recipe).suffix or as_path(recipe).is_file()):
         return Recipe.preset(str(recipe))
     return Recipe.load(recipe)
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfquant import _internals
 from tfquant.data import batches
 from tfquant.errors import TfquantError
-from tfquant.files import PathLike
+from tfquant.files import PathLike, as_path
 from tfquant.graph import example_for, quantizers_in, read_record, trace
 from tfquant.graph.graph import RENAMED
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, intercept
@@ -65,7 +65,7 @@ class Monitor(keras.callbacks.Callback):
         if logs is not None:
             logs.update(figures)
         if self.log_dir is not None:
-            writer = tf.summary.create_file_writer(str(self.log_dir))
+            writer = tf.summary.create_file_writer(str(as_path(self.log_dir)))
             with writer.as_default(epoch):
                 for key, value in figures.items():
                     tf.summary.scalar(key, value)

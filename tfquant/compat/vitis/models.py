@@ -1,7 +1,6 @@
 """The changes to a model that Vitis options ask for and a recipe does not express."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -10,7 +9,7 @@ from tfquant import _internals
 from tfquant.compat.vitis.options import Options
 from tfquant.errors import TfquantError, check_choice
 from tfquant.exporting import export
-from tfquant.files import draft_beside, replacing
+from tfquant.files import as_path, draft_beside, replacing
 from tfquant.graph import Copier, Tensor, quantizers_in, trace
 from tfquant.graph.sites import downstream
 from tfquant.layers import QuantizeWrapper
@@ -124,7 +123,7 @@ def with_live_norms(quantized: keras.Model, steps: int | None) -> keras.Model:
 
 def write_output(quantized: keras.Model, options: Options, data: Any = None) -> None:
     """Saves the model under Vitis's file name for `output_format`."""
-    kind, path = options["output_format"], Path(options["output_dir"], "quantized_model")
+    kind, path = options["output_format"], as_path(options["output_dir"]) / "quantized_model"
     if kind in ("onnx", "pb"):
         export(quantized, f"{path}.{kind}", data, opset=options["onnx_opset_version"] if kind == "onnx" else None)
     elif kind == "h5":
