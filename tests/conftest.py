@@ -1,5 +1,11 @@
+import gc
+
 import keras
 import pytest
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk through all of TensorFlow's modules.
 
 
 @pytest.fixture(autouse=True)

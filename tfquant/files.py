@@ -37,11 +37,11 @@ def read_text(path: PathLike, what: str) -> str:
 
 def protect(output: PathLike | None, *inputs: object) -> None:
     """Raises if writing `output` would replace an input, under any of its names, or a part of a folder that is one."""
-    if output is None or not (output := as_path(output)).is_file():
+    if output is None or not (path := as_path(output)).is_file():
         return
-    folders = [] if output.suffix.lower() in _NEVER_READ_FROM_FOLDERS else output.resolve().parents
+    folders = [] if path.suffix.lower() in _NEVER_READ_FROM_FOLDERS else path.resolve().parents
     for given in (as_path(given) for given in inputs if isinstance(given, str | os.PathLike)):
-        if os.path.exists(given) and any(place.samefile(given) for place in (output, *folders)):  # noqa: PTH110
+        if os.path.exists(given) and any(place.samefile(given) for place in (path, *folders)):  # noqa: PTH110
             raise TfquantError(f"Writing {output} would overwrite the input {given}. Choose another output.")
 
 

@@ -59,9 +59,11 @@ def task():
 
 def tokens():
     """One channel is far wider than the others, so SmoothQuant steps in."""
-    x, dense = keras.Input((4, 40)), L.Dense(40)
-    model = keras.Model(x, L.Dense(3)(dense(L.Activation("gelu")(x * np.float32([50] + [1] * 39)))))
-    dense.kernel.assign(dense.kernel / np.float32([[50]] + [[1]] * 39))
+    x, norm, dense = keras.Input((4, 40)), L.LayerNormalization(), L.Dense(40)
+    normed = norm(x)
+    model, skew = keras.Model(x, L.Dense(3)(dense(normed) + normed)), np.float32([50] + [1] * 39)
+    norm.gamma.assign(skew)
+    dense.kernel.assign(dense.kernel / skew[:, None])
     return model
 
 

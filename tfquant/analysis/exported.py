@@ -98,6 +98,7 @@ def compare_file(
 
     size, notes = session.batch_size or 1, []
     sample = dict(zip(input_names(graph.inputs), batch.inputs, strict=True))
+    float_file: Session | None
     try:
         float_file, float_bytes = _float_file(model, session, path, sample)
     except TfquantError as error:

@@ -65,7 +65,7 @@ class Images:
         for path in self.paths:
             with contextlib.suppress(*_UNREADABLE), Image.open(path, formats=_KINDS) as file:
                 if (kind := file.mode[0]) in _WHITES:
-                    peaks[kind] = max(peaks.get(kind, 0), float(np.nanmax(file)))
+                    peaks[kind] = max(peaks.get(kind, 0), float(np.nanmax(np.asarray(file))))
         # Resampling overshoots a little.
         whites = {kind: next((x for x in _WHITES[kind] if peak <= 1.1 * x), peak) for kind, peak in peaks.items()}
         for kind, white in whites.items():

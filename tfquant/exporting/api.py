@@ -88,7 +88,8 @@ def export(
     path = as_path(path)
     protect(path, model, data)
     check_choice("file type", path.suffix.lower(), [*WRITERS, *_native_targets()])
-    check_choice("target", target, filter(None, TARGETS) if target else [target])
+    if target:
+        check_choice("target", target, filter(None, TARGETS))
     types = (_type_names(input_type), _type_names(output_type))
     options = Options(*types, batch_size, str(layout).upper(), opset, float16, pack, float_bias, accelerator, vnni)
     options = replace(options, stem=path.stem)

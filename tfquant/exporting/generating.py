@@ -39,7 +39,7 @@ def generated_inputs(graph: Graph) -> list[np.ndarray]:
 
 def _table_sizes(tensor: Tensor, readers: Mapping[Tensor, list[Node | None]]) -> Iterator[int]:
     """The rows of the embeddings that a tensor reaches before any other weights."""
-    pending, seen = [tensor], set()
+    pending, seen = [tensor], set[Node]()
     while pending:
         for node in set(filter(None, readers[pending.pop()])) - seen:
             seen.add(node)

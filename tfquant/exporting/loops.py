@@ -42,7 +42,7 @@ class Unrolled(Loopless):
     """One call of the cell for each step. Keras's own unrolling calls a stack of cells once more than that."""
 
     def run(self, x: tf.Tensor, states: States, mask: tf.Tensor | None) -> tuple[tf.Tensor, States]:
-        steps, outputs = list(enumerate(tf.unstack(x, axis=1))), []
+        steps, outputs = list(enumerate(tf.unstack(x, axis=1))), list[tf.Tensor]()
         for time, step in steps[::-1] if self.go_backwards else steps:
             y, after = self.cell(step, states)
             if mask is not None:

@@ -79,7 +79,8 @@ class Fragments:
 
     def call_for(self, end: tf.Operation, stops: Collection[tf.Operation], moved: list[tf.Tensor]) -> Call:
         """The call of a fragment that computes `end` from the outputs of `stops`. `moved` are its leading tensors."""
-        tensors, placeholders, steps = {x.name: x for x in moved}, {}, {}
+        tensors, placeholders = {x.name: x for x in moved}, {}
+        steps: dict[tf.Operation, None] = {}
         moved_count = len(tensors)
 
         def visit(operation: tf.Operation) -> None:
@@ -98,13 +99,14 @@ class Fragments:
         inputs = list(tensors.values()) or self.recording.inputs[:1]
         everything = [*inputs, *(y for operation in (*placeholders, *steps) for y in operation.outputs)]
         numbers = {x.name: number for number, x in enumerate(everything)}
+        entries = [describe_weight(v, self._is_table(op.outputs[0])) for op, v in placeholders.items()]
         parts = {
-            "weights": [describe_weight(v, self._is_table(op.outputs[0])) for op, v in placeholders.items()],
+            "weights": entries,
             "steps": [self._step(operation, numbers) for operation in steps],
             "outputs": [[numbers[y.name], y.shape.as_list(), y.dtype.name] for y in end.outputs],
             "moved": moved_count,
         }
-        for variable, entry in zip(placeholders.values(), parts["weights"], strict=True):
+        for variable, entry in zip(placeholders.values(), entries, strict=True):
             if is_matrix(variable) and not entry["table"]:
                 self.notes.append(f"its weight {variable.name!r} stays float, since it is no table and no plain kernel")
         weights, spec = list(placeholders.values()), json.dumps(parts)

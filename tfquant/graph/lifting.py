@@ -65,8 +65,8 @@ def lift(block: keras.Layer, recording: Recording, made: dict[object, keras.Laye
     def symbol(x: object) -> object:
         if not isinstance(x, tf.Tensor):
             return x
-        x = x if x.op in recording.calls else source_of(x, recording)
-        return symbols.setdefault(x.name, keras.KerasTensor(x.shape, x.dtype.name))
+        source = x if x.op in recording.calls else source_of(x, recording)
+        return symbols.setdefault(source.name, keras.KerasTensor(source.shape, source.dtype.name))
 
     calls = {id(call): call for operation in lifter.needed() if (call := recording.calls.get(operation))}
     lifted = [Call(call.operation, *keras.tree.map_structure(symbol, call[1:])) for call in calls.values()]
@@ -175,6 +175,7 @@ class _Lifter:
         self, equation: Equation, x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, y: tf.Tensor
     ) -> keras.Layer:
         kernel_variable, bias_variable = (t if t is None else self.fragments.variable_behind(t) for t in (kernel, bias))
+        assert kernel_variable is not None
         # The layer takes its input's first axis for the batch, which must stay first.
         result = equation.left[0] + equation.result.replace(equation.left[0], "")
         layer = keras.layers.EinsumDense(

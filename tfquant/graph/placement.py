@@ -111,7 +111,8 @@ class _Placer:
         resumes = works and not current and "input" not in roles and x not in self.kept_float
         names, preferred = self.origins[x]
         precision = wanted or (resumes and roles.get("activation") and (preferred or roles["activation"]))
-        precision = precision or (x in self.insisted and resumes and preferred)
+        if not precision and resumes and x in self.insisted and self.roles[node].get("activation"):
+            precision = preferred  # Although a float stretch begins here.
         if not precision:
             return x
         key = (x, None if precision.is_integer else precision)

@@ -127,7 +127,7 @@ def _noting_calls(block: keras.Layer, recording: Recording, losses: list[tf.Tens
         depth, count = 1, len(losses)
         results = call(*args, **kwargs)
         depth, losses[count:] = 0, []
-        outputs = recording.add(layer, *given, results)
+        outputs = recording.add(layer, given[0], given[1], results)
 
         def with_mask(result: Any, y: Any) -> Any:
             if not tf.is_tensor(result) or (mask := _internals.get_mask(result)) is None:

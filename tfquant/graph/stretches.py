@@ -77,7 +77,7 @@ class _Search:
 
     def keep_fills(self) -> None:
         """Up to the softmax, or the like, that turns a fill value into a zero."""
-        optional, filled = set(self.optional), set()
+        optional, filled = set(self.optional), set[Tensor]()
         for node in self.graph.nodes:
             if node in self.products:
                 continue
@@ -120,7 +120,7 @@ class _Search:
 
     def spread_backward(self) -> None:
         """A call whose result no integer kernel reads has no reason to round it, and an index must be exact."""
-        optional, indices = set(self.optional), set()
+        optional, indices = set(self.optional), set[Tensor]()
         for node in reversed(self.graph.nodes):
             leads_to_index = not indices.isdisjoint(node.outputs)
             if node in optional and leads_to_index:
@@ -135,7 +135,7 @@ class _Search:
 
     def spread_forward(self, given: Collection[Node]) -> None:
         """A float stretch ends at the next product, which rounds its input anyway."""
-        optional, floats = set(self.optional), set()
+        optional, floats = set(self.optional), set[Tensor]()
         for node in self.graph.nodes:
             unrounded = floats.intersection(self.operands[node])
             if node in optional and any(self.products.isdisjoint(self._readers(x)) for x in unrounded):

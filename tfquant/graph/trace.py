@@ -239,7 +239,7 @@ def _is_leaf(layer: keras.Layer) -> bool:
 def _site_inside(layer: keras.Layer) -> Site:
     """Rules for dense layers and convolutions also select a block of them that stays whole."""
     inner = _internals.all_layers(layer) if registered_class(layer) is None else []
-    return Site(kinds=frozenset(config_for(each).family for each in inner) & {"dense", "convolution"})
+    return Site(kinds=frozenset({"dense", "convolution"}) & {config_for(each).family for each in inner})
 
 
 def _is_unset(argument: object) -> bool:

@@ -102,7 +102,7 @@ class Probe:
     @cached_property
     def _linearized(self) -> tuple[dict[Node, _Call], list[tuple[float, tf.TensorShape]]]:
         """Each call that can be quantized, with its gradients; and the energy and shape of each float output."""
-        first, calls = self._sample[0], {}
+        first, calls = self._sample[0], dict[Node, _Call]()
         inputs = [
             x[: samples_within(self._graph, first, sum(sizes_of(self._graph, first)), _MOST_VALUES)] for x in first
         ]
@@ -112,7 +112,7 @@ class Probe:
             if self._twins.differs(node):
                 outputs[0] = aliases(outputs[0])
                 tape.watch(outputs[0])
-                calls[node] = _Call(*given, outputs[0], [])
+                calls[node] = _Call(given[0], given[1], outputs[0], [])
             return outputs
 
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from tfquant.data import Batch, Data, Nested, batches, input_names
 from tfquant.data.streams import Feedback, steps_of, whole_steps
-from tfquant.graph import trace
 from tfquant.graph.states import links_of
+from tfquant.graph.trace import trace
 from tfquant.layers import intercept
 from tfquant.layers.carry import state_variables
 

@@ -66,6 +66,7 @@ class QuantizedTask(Preprocessing, _internals.Functional):
     ) -> Any:
         """Continues each prompt with the quantized arithmetic. The arguments are those of KerasHub's `generate`."""
         self._check_generates()
+        assert self.sampler is not None
         preprocessor = self.preprocessor
         if isinstance(stop_token_ids, str):
             if preprocessor is None:

@@ -46,7 +46,7 @@ def convert(
             node.resize_inputs(1)
     tidy(model)
     for x in graph.inputs:
-        if x.name in weights:
+        if x.name and x.name in weights:
             replace(x, constant(graph, weights[x.name]))
     graph.inputs[:] = [x for x in graph.inputs if x.name not in weights]
     for step in fold_constants, fix_reshapes, cancel_transposes, _pool_means, _mend_operators:

@@ -57,6 +57,7 @@ def scale_after_products(graph: ir.Graph, source: Source) -> None:
         for move in reversed(moves):
             x = add(graph, move.op_type, x, *move.inputs[1:], name=move.name, **move.attributes)
         rank = len(array(kernel.inputs[0]).shape)
+        y: ir.Value | None
         if node.op_type == "Gemm":
             y = add(graph, "Gemm", x, weights, name=node.name, **node.attributes)
         elif (y := _integer_convolution(graph, node, x, kernel)) is None:
@@ -86,14 +87,14 @@ def _layers_that_keep_scales_apart(source: Source) -> set[str]:
     return found
 
 
-def _integer_convolution(graph: ir.Graph, node: ir.Node, x: ir.Value, kernel: ir.Node) -> ir.Value | None:
+def _integer_convolution(graph: ir.Graph, node: ir.Node, x: ir.Value | None, kernel: ir.Node) -> ir.Value | None:
     """onnxruntime fuses a Conv only with a stored scale for its output. ConvInteger is too slow for groups."""
     values, scale, zero_point = map(array, kernel.inputs)
     if values.dtype != np.int8 or zero_point.any() or node.attributes.get_int("group", 1) > 1:
         return None
     middle = np.uint8(_MIDDLE)
     steps = add(graph, "QuantizeLinear", x, np.float32(1), middle)
-    sums = add(graph, "ConvInteger", steps, values.view(np.uint8) ^ middle, middle, middle, **node.attributes)
-    sums.producer().name = node.name  # type: ignore[union-attr]
+    unsigned = values.view(np.uint8) ^ middle
+    sums = add(graph, "ConvInteger", steps, unsigned, middle, middle, name=node.name, **node.attributes)
     real = add(graph, "Cast", sums, to=ir.DataType.FLOAT)
     return add(graph, "Mul", real, scale.reshape(-1, *[1] * (values.ndim - 2)), name=f"{node.name}{SCALING}")

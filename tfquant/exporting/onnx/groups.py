@@ -30,7 +30,7 @@ def gather_integers(graph: ir.Graph) -> None:
     """Looks up a table's rows and their scales first, so that only those rows become floats."""
     for node in find(graph, "Gather"):
         table, indices = producer(node.inputs[0], DQ), node.inputs[1]
-        if not table or not is_constant(table.inputs[0]) or node.attributes.get_int("axis", 0):
+        if not table or not is_constant(table.inputs[0]) or node.attributes.get_int("axis", 0) != 0:
             continue
         values, scale, zero_point = map(array, table.inputs)
         size, axis = table.attributes.get_int("block_size"), table.attributes.get_int("axis")

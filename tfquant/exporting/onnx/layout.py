@@ -106,7 +106,8 @@ def _adapt(node: ir.Node, order: Order) -> Order | None:
             rewire(node, node.inputs[0], gone)
         else:
             node.attributes.add(ir.AttrInt64s("axes", gone))
-        return order if kind != "Squeeze" and node.attributes.get_int("keepdims", 1) else _without(order, gone)
+        keeps = node.attributes.get_int("keepdims", 1)
+        return order if kind != "Squeeze" and keeps else _without(order, gone)
     return None
 
 

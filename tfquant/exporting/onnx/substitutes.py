@@ -67,9 +67,9 @@ def _spectrum(x: tf.Tensor) -> tf.Tensor | None:
     if not transform or signal is None:
         return None
     signal, result = signal[None], tf.TensorSpec([1, *x.shape, 2], signal.dtype)  # Its first axis is the batch.
-    options = {"onesided": int(transform.type == "RFFT"), "inverse": int(transform.type.startswith("I"))}
+    onesided, inverse = int(transform.type == "RFFT"), int(transform.type.startswith("I"))
     for axis in axes:
-        (signal,) = onnx_op("DFT", [signal], result, axis=signal.shape.rank + axis, **options)
+        (signal,) = onnx_op("DFT", [signal], result, axis=signal.shape.rank + axis, onesided=onesided, inverse=inverse)
     return signal[0]
 
 

@@ -78,7 +78,7 @@ def convert(source: Source, batch_size: int | None) -> tuple[list[Subgraph], dic
         )
         raise TfquantError(f"{missing}, which TFLite does not have for these inputs. Replace that layer.")
     messages = {op: flexbuffers.Loads(op.fields.customOptions.tobytes()) for op in ops if op.kind == MARKER}
-    markers = {op: rounding for op, options in messages.items() if (rounding := roundings[int(options["message"])])}
+    markers = {op: marked for op, options in messages.items() if (marked := roundings[int(options["message"])])}
     for subgraph in subgraphs:
         subgraph.rewrite(lambda op: op.inputs[0] if op.kind == MARKER and op not in markers else None)
     return subgraphs, markers

@@ -66,7 +66,7 @@ def write(subgraphs: list[Subgraph], input_names: list[str], output_names: list[
         main.tensors[port.tensorIndex].name = port.name
 
     model.metadata = [schema.MetadataT(METADATA_KEY, len(model.buffers))]
-    model.buffers.append(schema.BufferT(np.frombuffer(metadata.to_json().encode(), np.uint8)))
+    model.buffers.append(_AlignedBuffer(np.frombuffer(metadata.to_json().encode(), np.uint8)))
 
     builder = flatbuffers.Builder(sum(x.data.nbytes for x in model.buffers[1:]) + _room_for_structure(model))
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
@@ -90,6 +90,7 @@ def _packed(
         if x is ABSENT:
             return -1
         x.fields.buffer, grid = 0 if x.data is None else store(x.data), x.fields.quantization
+        held: object
         if x.block_scales:
             grid.details.scales = held = index(x.block_scales)
         else:

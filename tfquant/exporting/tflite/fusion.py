@@ -27,7 +27,8 @@ def _fold_layout(op: Op) -> Operand | None:
     if op.kind not in (*RESHAPES, "SLICE") or any(x.data is None for x in op.inputs):
         return None
     if op.kind == "SLICE":
-        index = tuple(map(slice, op.inputs[1].data, np.add(op.inputs[1].data, op.outputs[0].shape)))
+        starts = np.asarray(op.inputs[1].data)
+        index = tuple(map(slice, starts, starts + op.outputs[0].shape))
         return rearranged(op.inputs[0], lambda array: array[index])
     if op.kind == "TRANSPOSE":
         return rearranged(op.inputs[0], lambda array: array.transpose(op.inputs[1].data))
@@ -52,7 +53,7 @@ def _reverse_stacks(graph: Subgraph) -> None:
     producers = graph.producers()
     for op in graph.ops:
         stack = producers.get(op.inputs[0]) if op.kind == "REVERSE_V2" else None
-        if stack and stack.kind == "PACK" and np.array_equal(op.inputs[1].data, [stack.options.axis]):
+        if stack and stack.kind == "PACK" and np.array_equal(np.asarray(op.inputs[1].data), [stack.options.axis]):
             op.become("PACK", stack.inputs[::-1], stack.options)
 
 

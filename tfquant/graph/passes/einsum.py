@@ -42,7 +42,7 @@ class Equation(NamedTuple):
         has_diagonal = any(len(set(axes)) < len(axes) for axes in self)
         return not has_diagonal and set(self.summed) == set(self.right) - set(self.result) != set()
 
-    def kept(self, axes: str) -> str:
+    def kept(self, axes: str | set[str]) -> str:
         """Those of `axes` that the result has, in its order."""
         return "".join(letter for letter in self.result if letter in axes)
 

@@ -38,7 +38,7 @@ class _Rewriter:
             columns = [(batch, height * n, width, each, channels) for each in (n, 1)]
             rows = [(batch, height, each, width, channels) for each in (n, 1)]
             if [each.outputs[0].shape for each in chain] == [(batch, height * n, width * n, channels), *columns, *rows]:
-                size = constant(np.int32([height * n, width * n]), f"{op.layers[0]}/size")
+                size = constant(np.array([height * n, width * n], np.int32), f"{op.layers[0]}/size")
                 op.become("RESIZE_NEAREST_NEIGHBOR", [x, size], schema.ResizeNearestNeighborOptionsT(), 2)
         return None
 
@@ -80,7 +80,7 @@ class _Rewriter:
         x, (y,) = op.inputs[0], op.outputs
         if x.grid != y.grid:
             x = self.graph.add("QUANTIZE", [x], y.reshaped(y.shape))
-        for kind, limit in zip(("MAXIMUM", "MINIMUM"), np.float32(_CLAMPS[op.kind]), strict=True):
+        for kind, limit in zip(("MAXIMUM", "MINIMUM"), np.array(_CLAMPS[op.kind], np.float32), strict=True):
             bound = constant(np.array([to_integers(limit, y.grid._asdict()) if y.grid else limit]), y.fields.name)
             x = self.graph.add(kind, [x, bound.quantize(*y.grid) if y.grid else bound], y.reshaped(y.shape), None, 2)
         return x
@@ -95,7 +95,8 @@ class _Rewriter:
         choice = self.producers.get(op.inputs[1]) if op.kind == "GATHER" else None
         test = self.producers.get(choice.inputs[0]) if choice and choice.kind in ("SELECT", "SELECT_V2") else None
         if choice and test and test.kind == "LESS" and test.inputs[0] is choice.inputs[2]:
-            op.inputs[1] = choice.inputs[2] if np.array_equal(np.ravel(test.inputs[1].data), [0]) else op.inputs[1]
+            is_zero = np.asarray(test.inputs[1].data).ravel().tolist() == [0]
+            op.inputs[1] = choice.inputs[2] if is_zero else op.inputs[1]
         return None
 
     def float_kernel(self, op: Op) -> Operand | None:
