@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from contextlib import nullcontext
 from pathlib import Path
 
 import keras
@@ -19,6 +20,7 @@ from tfquant.registry.config import REGISTRY
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+WARNINGS = {"architecture": "the DSP has no tanh", "repair": "features: repaired: its channels are rescaled"}
 
 
 def examples(page):
@@ -28,6 +30,11 @@ def examples(page):
             yield from ((language, line) for line in code.splitlines() if line.startswith("tfquant "))
         elif language in ("python", "json"):
             yield language, code
+
+
+def runs_here(page):
+    """The tests in tests/hub run the pages that download a model."""
+    return any(examples(page)) and "import keras_hub" not in page.read_text(encoding="utf-8")
 
 
 @pytest.fixture
@@ -41,9 +48,7 @@ def restored_registries():
         registry.update(before)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.stem)
-def test_examples_run(page, tmp_path, monkeypatch, restored_registries):
-    monkeypatch.chdir(tmp_path)
+def run_examples(page):
     model, images = small_cnn(), normal(64, 8, 8, 1)
     model.save("float.h5")
     np.save("calibration.npy", images)
@@ -56,6 +61,13 @@ def test_examples_run(page, tmp_path, monkeypatch, restored_registries):
             tfquant.inspect(model, tfquant.Recipe.from_json(code))
         else:
             assert main(shlex.split(code)[1:]) == 0, code
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if runs_here(page)], ids=lambda page: page.stem)
+def test_examples_run(page, tmp_path, monkeypatch, restored_registries):
+    monkeypatch.chdir(tmp_path)
+    with pytest.warns(tfquant.TfquantWarning, match=WARNINGS[page.stem]) if page.stem in WARNINGS else nullcontext():
+        run_examples(page)
 
 
 def anchors(page):

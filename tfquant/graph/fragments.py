@@ -107,7 +107,7 @@ class Fragments:
             "moved": moved_count,
         }
         for variable, entry in zip(placeholders.values(), entries, strict=True):
-            if is_matrix(variable) and not entry["table"]:
+            if variable is not None and is_matrix(variable) and not entry["table"]:
                 self.notes.append(f"its weight {variable.name!r} stays float, since it is no table and no plain kernel")
         weights, spec = list(placeholders.values()), json.dumps(parts)
         dtype = next((x.dtype.name for x in everything if x.dtype.name in HALF_FLOATS), "float32")

@@ -68,8 +68,8 @@ def match_constants(graph: ir.Graph) -> None:
         value, weights = array(other), _weights(other)
         if value.size == 1 and value.item() and np.isfinite(value).all():
             steps, zero_point = (1, 0) if value.item() > 0 else (0, 1)
-            integers, scale = np.full(value.shape, steps, dtype), np.float32(abs(value.item()))
-            rewire(node, x, add(graph, DQ, integers, scale, np.array(zero_point, dtype)))
+            scale = np.float32(abs(value.item()))
+            rewire(node, x, add(graph, DQ, np.full(value.shape, steps, dtype), scale, np.array(zero_point, dtype)))
         elif weights and (dtype, array(weights.inputs[0]).dtype) == (np.uint8, np.int8):
             _make_unsigned(weights)
 
