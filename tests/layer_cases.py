@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
+import pytest
 from keras import layers as L
 from keras import ops
 
@@ -174,3 +175,24 @@ AUGMENTATIONS = {
     "RandomTranslation": {"height_factor": 0.1, "width_factor": 0.1},
     "RandomZoom": {"height_factor": 0.1},
 }
+
+WARNINGS = {
+    "Activation-exponential": "no bounded range",
+    "Masking": "exact value",
+    "MultiHeadAttention-image": "scores stay float",
+    "TernaryDense": "quantizes its own weights",
+    "ops-float": "no runtime has an integer Sqrt",
+    "custom_layer": "class is unknown",
+    "tied_weights": "reads the weights of another layer",
+}
+
+
+def sweep(cases, quick=None):
+    """Parameters for names or builders. Each may give its own warning, and those that are not `quick` are slow."""
+    parameters = []
+    for case in cases:
+        name = getattr(case, "__name__", case)
+        marks = [pytest.mark.filterwarnings(f"ignore:(?s).*{WARNINGS[name]}")] if name in WARNINGS else []
+        marks += [pytest.mark.slow] * (quick is not None and name not in quick)
+        parameters.append(pytest.param(case, marks=marks))
+    return parameters

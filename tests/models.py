@@ -50,6 +50,8 @@ def run_openvino(path, data):
     sys.modules["openvino_telemetry"] = None  # Or importing it would report to its makers.
     import openvino
 
+    model = openvino.Core().read_model(str(path))
+    arrays = [data[x.any_name] for x in model.inputs] if isinstance(data, dict) else keras.tree.flatten(data)
+    model.reshape({index: list(x.shape) for index, x in enumerate(arrays)})  # With open sizes, its Tile is wrong.
     # Its default on some CPUs is bfloat16.
-    compiled = openvino.Core().compile_model(str(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    return compiled(data if isinstance(data, dict) else keras.tree.flatten(data)).to_tuple()
+    return openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(arrays).to_tuple()

@@ -1,12 +1,14 @@
 """What every layer and structure must pass: quantize, train, save, load, export, and agree with two runtimes."""
 
+from contextlib import nullcontext
+
 import keras
 import numpy as np
 import onnx
 import pytest
 
 import tfquant
-from tests.layer_cases import AUGMENTATIONS, CASES
+from tests.layer_cases import AUGMENTATIONS, CASES, WARNINGS, sweep
 from tests.models import as_if_trained, normal, run_onnx, run_openvino, sqnr
 from tests.structure_cases import STRUCTURES
 from tfquant.registry.config import REGISTRY
@@ -47,14 +49,24 @@ def check_contract(model, data, folder, *, integer=False, least_sqnr=25):
         assert report.float_ops == []
 
 
-@pytest.mark.parametrize("name", CASES)
+def expected_warning(name):
+    return pytest.warns(tfquant.TfquantWarning, match=WARNINGS[name]) if name in WARNINGS else nullcontext()
+
+
+# The other ranks take the same paths as these.
+QUICK = [name for name in CASES if "1D" not in name and "3D" not in name] + ["Conv1D", "Conv3D", "MaxPooling1D"]
+
+
+@pytest.mark.parametrize("name", sweep(CASES, QUICK))
 def test_layer(name, tmp_path):
-    check_contract(*CASES[name].build(), tmp_path, integer=CASES[name].integer)
+    with expected_warning(name):
+        check_contract(*CASES[name].build(), tmp_path, integer=CASES[name].integer)
 
 
 @pytest.mark.parametrize("build", STRUCTURES)
 def test_structure(build, tmp_path):
-    check_contract(*build(), tmp_path)
+    with expected_warning(build.__name__):
+        check_contract(*build(), tmp_path)
 
 
 @pytest.mark.slow

@@ -84,11 +84,13 @@ def test_several_inputs_reach_the_right_place(data):
         np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*looks unlike the training data")
 def test_a_one_shot_generator_gives_the_same_model_as_an_array():
     model = small_cnn()
     np.testing.assert_array_equal(tfquant.quantize(model, iter(X), "w4a8")(X), tfquant.quantize(model, X, "w4a8")(X))
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*looks unlike the training data")
 def test_a_single_sample_calibrates():
     model = small_cnn()
     np.testing.assert_allclose(tfquant.quantize(model, X[0, ..., 0])(X[:1]), model(X[:1]), atol=0.2)

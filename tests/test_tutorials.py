@@ -27,6 +27,7 @@ def test_ptq_then_export(tmp_path):
     assert (tmp_path / "quantize_results/quantized_model.onnx").exists()
 
 
+@pytest.mark.slow
 def test_qat(tmp_path):
     scores = run("mnist_cnn_qat.py", tmp_path, "--epochs", "1")
     assert scores["4 bits, after training"] > scores["float accuracy"] - 1 > 80

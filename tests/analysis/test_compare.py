@@ -66,8 +66,8 @@ def check_fault(model, recipe, quantized, culprit, gain):
 
 
 def test_finds_and_repairs_an_outlier_channel():
-    # Equalization would remove this fault.
-    recipe = INT8.replace(equalize=False)
+    # Equalization would remove this fault, and 7-bit weights would add a second one in the next layer.
+    recipe = INT8.replace(equalize=False).with_rules(Rule(name="c", weight="int8_narrow"))
     model = with_outlier_channel(100)
     result = check_fault(model, recipe, tfquant.quantize(model, ROWS, recipe), "b", gain=10)
     assert result.findings[0].role == "activation" and "widest channels" in result.findings[0].reason

@@ -125,6 +125,7 @@ def test_layers_that_round_once_take_the_config_that_asks():
     assert len(np.unique(kernel(model, "dense"))) <= 16
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*its fixed range clips")
 def test_fixed_ranges_are_fake_quants():
     weight, output = quantizers.FixedQuantizer(4, -0.3, 0.5, True), quantizers.FixedQuantizer(6, -0.7, 1.1, False)
     dense = layers.Dense(8, use_bias=False, name="dense")
@@ -180,6 +181,7 @@ def test_refusals():
         annotate(layers.Dense(2), Config)
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*its fixed range clips")
 def test_input_and_output_ranges_can_be_fixed_or_removed(tmp_path):
     x = 3 * np.random.default_rng(0).normal(size=(64, 4)).astype("float32")
     stack = [keras.layers.Dense(8, "relu"), keras.layers.Dense(4), keras.layers.Reshape((2, 2))]

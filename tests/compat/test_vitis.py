@@ -155,6 +155,7 @@ def test_train_with_bn(train_with_bn):
     assert np.array_equal(before, conv.norm.moving_mean.numpy()) != train_with_bn
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*NPU's limits are not applied")
 def test_tensor_options_and_aliases():
     options = {"input_bit": 7, "input_unsigned": True, "weight_bit": 4, "weight_narrow_range": True}
     options |= {"activation_symmetry": False, "activation_round_mode": 1, "layer_config": {"classifier": "int16"}}

@@ -6,7 +6,7 @@ from keras import layers as L
 from onnx import numpy_helper
 
 import tfquant
-from tests.layer_cases import CASES
+from tests.layer_cases import CASES, sweep
 from tests.models import as_if_trained, normal, run_onnx, small_cnn, sqnr
 from tests.structure_cases import custom_layer, dicts, lists
 from tfquant import Recipe, Rule, TfquantError
@@ -101,6 +101,7 @@ def test_layout_batch_size_and_float_bias(quantized, tmp_path):
     assert report.gaps["classifier"].samples == 7
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*class is unknown")
 def test_float_operations_are_named_and_can_be_forbidden(tmp_path):
     model = tfquant.quantize(*custom_layer())
     assert {op.layer for op in tfquant.export(model, tmp_path / "model.onnx").float_ops} == {"gain"}
@@ -120,6 +121,7 @@ class Unconvertible(keras.Layer):
         return keras.ops.erfinv(keras.ops.tanh(x) / 2)
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*class is unknown")
 def test_failures_leave_the_earlier_file(quantized, tmp_path, monkeypatch):
     path = tmp_path / "model.onnx"
     path.write_text("earlier")
@@ -166,9 +168,7 @@ QUICK = ("Conv1D", "Add", "MaxPooling2D", "Activation-relu6")
 
 
 @pytest.mark.parametrize("grid", GRIDS)
-@pytest.mark.parametrize(
-    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
-)
+@pytest.mark.parametrize("name", sweep(CASES, QUICK))
 def test_every_layer_exports_on_other_grids(name, grid, tmp_path):
     model, x = CASES[name].build()
     quantized = tfquant.quantize(as_if_trained(model), x, GRIDS[grid])

@@ -100,6 +100,7 @@ def test_a_vocabulary_of_words(tmp_path):
         lambda: Sequential([L.Reshape((-1, 1)), L.STFTSpectrogram(frame_length=32, frame_step=16)]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:(?s).*is preprocessing")
 def test_spectrograms(layer, tmp_path):
     exported(Sequential([Input((200,)), layer(), L.Flatten(), L.Dense(2)]), normal(8, 200), tmp_path)
 

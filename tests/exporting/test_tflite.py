@@ -10,7 +10,7 @@ from keras import layers
 
 import tfquant
 from tests.flatbuffer import File, grid_of, type_of
-from tests.layer_cases import CASES
+from tests.layer_cases import CASES, sweep
 from tests.models import as_if_trained, normal, small_cnn, sqnr
 from tests.structure_cases import STRUCTURES
 from tfquant import Recipe, Rule, TfquantError
@@ -236,7 +236,7 @@ def test_missing_operator_is_named_by_layer(export):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["int8", "w8a16"])
-@pytest.mark.parametrize("name", [name for name in CASES if "Pooling3D" not in name or "Global" in name])
+@pytest.mark.parametrize("name", sweep(name for name in CASES if "Pooling3D" not in name or "Global" in name))
 def test_layer(export, name, recipe):
     model, data = CASES[name].build()
     quantized = tfquant.quantize(as_if_trained(model), data, recipe)
@@ -244,7 +244,7 @@ def test_layer(export, name, recipe):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("build", STRUCTURES)
+@pytest.mark.parametrize("build", sweep(STRUCTURES))
 def test_structure(export, build):
     model, data = build()
     _, report = export(tfquant.quantize(as_if_trained(model), data), data=data)

@@ -93,6 +93,7 @@ def test_what_cannot_be_opened_still_gets_quantized_weights(make, reason):
     assert len(quantized.losses) == len(model.losses)
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*reads the weights of another layer")
 def test_sharing_and_ties_are_kept():
     for build in STRUCTURES[2:4]:
         model, data = build()

@@ -53,7 +53,8 @@ def cnn():
 def trained():
     tf_keras.utils.set_random_seed(0)
     old = settled(tfmot.quantize_model(cnn()))
-    return old, as_model(old)
+    with pytest.warns(TfquantWarning, match="tfmot has no range"):
+        return old, as_model(old)
 
 
 def variables(old, layer):
@@ -177,6 +178,7 @@ def test_a_custom_config_and_float_layers(tmp_path):
     assert len(np.unique(new.get_layer("custom").quantized_weights(None, False)[0][0])) <= 16
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*tfmot has no range")
 def test_nested_shared_and_transposed_layers():
     shared = layers.Conv2D(2, 1, name="conv")
     x = tf_keras.Input((8, 8, 2))

@@ -105,6 +105,7 @@ def run_file(path, images):
     return np.concatenate([session.run(None, {"image": image[None]})[0] for image in images])
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*the NPU's")
 def test_every_operator_is_noted_and_exported_exactly(tmp_path):
     quantized = tfquant.quantize(every_operator(), IMAGES, "ryzen-ai")
     noted = {note.layer for note in read_record(quantized).notes}
@@ -119,6 +120,7 @@ def test_every_operator_is_noted_and_exported_exactly(tmp_path):
     np.testing.assert_array_equal(run_file(tmp_path / "model.onnx", images), quantized(images))
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*the NPU's")
 def test_a_model_that_forces_the_limits(tmp_path, monkeypatch):
     model = lopsided()
     with pytest.warns(TfquantWarning, match="faint: its weight scale goes from"):
@@ -171,6 +173,7 @@ def test_pool_factors(window, reciprocal):
     assert pool_factor(*window) == Fraction(reciprocal) * window[0] * window[1]
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*the NPU's")
 def test_bare_operations_and_shared_layers_are_replaced():
     image, pool = keras.Input((8, 8, 1)), layers.AveragePooling2D(3, 1)
     x = keras.ops.hard_silu(keras.ops.leaky_relu(pool(pool(image)), 0.1))
@@ -189,6 +192,7 @@ def test_hard_sigmoid_and_long_pools():
     assert pool_factor(300, 300) == 1
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*the NPU's")
 def test_what_stays_float(tmp_path):
     stack = [layers.Dense(4), layers.LeakyReLU(0.3, name="steep"), layers.Dense(4, activation="sigmoid", name="gate")]
     model = keras.Sequential([keras.Input((4,)), *stack, layers.Dense(3), layers.Softmax(name="softmax")])

@@ -65,6 +65,7 @@ def test_bias_correction_and_compensation_each_help_on_unseen_data(make):
 
 
 @pytest.mark.parametrize("preset", ["int8", "ryzen-ai"])
+@pytest.mark.filterwarnings("ignore:(?s).*its SQNR against")
 def test_equalization_rescues_unequal_channels_and_keeps_the_function(preset):
     layers = [L.Conv2D(6, 1, name="first"), L.BatchNormalization(), L.ReLU(), L.DepthwiseConv2D(3), L.Flatten()]
     model, x = as_if_trained(keras.Sequential([keras.Input((10, 10, 4)), *layers])), smooth_images(0)

@@ -58,13 +58,11 @@ def task():
 
 
 def tokens():
-    """One channel is far wider than the others, so SmoothQuant steps in."""
-    x, norm, dense = keras.Input((4, 40)), L.LayerNormalization(), L.Dense(40)
-    normed = norm(x)
-    model, skew = keras.Model(x, L.Dense(3)(dense(normed) + normed)), np.float32([50] + [1] * 39)
-    norm.gamma.assign(skew)
-    dense.kernel.assign(dense.kernel / skew[:, None])
-    return model
+    """One channel is far wider than the others, and no layer before it can take SmoothQuant's factors."""
+    x, dense, skew = keras.Input((4, 40)), L.Dense(8), np.float32([50] + [1] * 39)
+    model = keras.Model(x, L.Dense(3)(dense(keras.ops.sin(x) * skew)))
+    dense.kernel.assign(dense.kernel / skew[:, None] / 4)
+    return as_if_trained(model)
 
 
 MODELS = {

@@ -11,7 +11,7 @@ from tflite_micro import runtime
 
 import tfquant
 from tests.flatbuffer import File, grid_of, type_of
-from tests.layer_cases import CASES
+from tests.layer_cases import CASES, sweep
 from tests.models import as_if_trained, normal, small_cnn, sqnr
 from tfquant import Recipe, Rule, TfquantError
 from tfquant.cli import main
@@ -152,16 +152,12 @@ def test_without_the_tools_the_report_says_what_was_not_checked(tmp_path, monkey
         tfquant.export(quantized, tmp_path / "m.tflite", accelerator="ethos-u55-127")
 
 
-def chosen(*quick):
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
-
-
 REFUSED = "3D|ConvLSTM|MultiHeadAttention-image|Masking|gelu"
 """The cases that may be refused."""
 
 
 @pytest.mark.parametrize("target", ["tflite-micro", pytest.param("ethos-u", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", chosen("UpSampling1D", "Activation-exponential", "PReLU"))
+@pytest.mark.parametrize("name", sweep(CASES, ["UpSampling1D", "Activation-exponential", "PReLU"]))
 def test_each_layer_is_right_or_refused_by_name(tmp_path, name, target):
     model, x = CASES[name].build()
     quantized = tfquant.quantize(as_if_trained(model), x, target)
@@ -175,7 +171,7 @@ def test_each_layer_is_right_or_refused_by_name(tmp_path, name, target):
 
 
 @pytest.mark.parametrize("weights_only", [False, True])
-@pytest.mark.parametrize("name", chosen("GRU", "TimeDistributed"))
+@pytest.mark.parametrize("name", sweep(CASES, ["GRU", "TimeDistributed"]))
 def test_a_default_file_is_right_or_fails_loudly(tmp_path, name, weights_only):
     model, x = CASES[name].build()
     quantized = tfquant.quantize(

@@ -31,7 +31,7 @@ def place_quantizers(graph: Graph, recipe: Recipe, extents: Mapping[Tensor, Exte
     graph.rewrite(placer.place)
     tie_states(graph, recipe.states, placer.grids.rounders)
     make_quantizers(graph, calibrated=extents is not None)
-    if recipe.rules and not any(quantizers_in(node.layer) for node in graph.nodes):
+    if recipe.rules and not placer.wrappers and not any(quantizers_in(node.layer) for node in graph.nodes):
         names = ", ".join(node.name for node in graph.nodes if node.layer.weights)
         graph.note(
             graph.name, "the recipe quantizes nothing in it" + f", so all weights stay float: {names}" * bool(names)

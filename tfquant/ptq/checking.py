@@ -71,7 +71,8 @@ def check_and_repair(model: keras.Model, recipe: Recipe, example: Any, attempt: 
 
 def _steadiness(attempt: Attempt) -> float:
     """The SQNR of one run of the model against another."""
-    sqnrs = Judge(attempt.outputs).sqnrs(attempt.graph.run(attempt.preview.inputs))
+    first, second = (attempt.graph.run(attempt.preview.inputs) for _ in range(2))
+    sqnrs = Judge(first).sqnrs(second)
     return min(filter(math.isfinite, sqnrs), default=math.inf)
 
 
@@ -113,7 +114,8 @@ def _offer_dynamic_scales(attempt: Attempt, judge: Judge, figure: float) -> None
             return grid.round(x)
         return _PER_TOKEN.round(quantizer.activate(x)) if quantizer in entries else quantizer.activate(x)
 
-    if len(entries) > 1 and all(each.precision and each.precision.format.bits >= 8 for each in entries):
+    formats = [each.precision.format for each in entries if each.precision]
+    if len(entries) > 1 and all(isinstance(format, Integer) and format.bits >= 8 for format in formats):
         with intercept(round_tokens):
             dynamic = min(judge.sqnrs(graph.run(attempt.preview.inputs)))
         if dynamic > figure + _MUCH_BETTER:

@@ -14,7 +14,7 @@ import tensorflow as tf
 from onnx_ir.passes import common
 
 from tfquant.errors import TfquantError, summary
-from tfquant.exporting.onnx.edits import DQ, SIZES, add, constant, find, producer, replace, rewire, sizes
+from tfquant.exporting.onnx.edits import DQ, SIZES, add, append, constant, find, producer, replace, rewire, sizes
 from tfquant.exporting.onnx.folding import fix_reshapes, fold_constants
 from tfquant.exporting.onnx.layout import cancel_transposes
 from tfquant.exporting.onnx.substitutes import unpack_onnx_ops
@@ -49,7 +49,7 @@ def convert(
         if x.name and x.name in weights:
             replace(x, constant(graph, weights[x.name]))
     graph.inputs[:] = [x for x in graph.inputs if x.name not in weights]
-    for step in fold_constants, fix_reshapes, cancel_transposes, _pool_means, _mend_operators:
+    for step in fold_constants, fix_reshapes, cancel_transposes, _pool_means, _mend_operators, _mend_for_openvino:
         step(graph)
     tidy(model)
     fold_constants(graph)
@@ -128,6 +128,18 @@ def _mend_operators(graph: ir.Graph) -> None:
         if (pads < 0).any():
             node.attributes.add(ir.AttrInt64s("output_padding", np.maximum(-pads.sum(0), 0).tolist()))
             node.attributes.add(ir.AttrInt64s("pads", np.maximum(pads, 0).ravel().tolist()))
+
+
+def _mend_for_openvino(graph: ir.Graph) -> None:
+    for node in find(graph, "Loop"):  # It refuses a body that returns one of its inputs as it is.
+        body = node.attributes["body"].as_graph()
+        body.outputs[:] = [add(body, "Identity", x) if x.is_graph_input() else x for x in body.outputs]
+    # It would fuse the factors into the reduction, along the wrong axis.
+    for node in find(graph, "ReduceMean", "ReduceMax"):
+        y, axes = node.outputs[0], node.attributes.get_ints("axes", ())
+        if len(sizes(y) or ()) == 2 and axes and 0 not in axes and any(use.node.op_type == "Mul" for use in y.uses()):
+            node.attributes.add(ir.AttrInt64("keepdims", 1))
+            append(y, "Flatten")
 
 
 def _set_opset(model: ir.Model, opset: int) -> None:

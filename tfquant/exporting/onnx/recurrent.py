@@ -2,9 +2,11 @@
 
 import keras
 import numpy as np
+import onnx_ir as ir
 import tensorflow as tf
 
 from tfquant.exporting.loops import Loopless, States, replace_loops
+from tfquant.exporting.onnx.edits import DQ, add, array, find, replace
 from tfquant.exporting.onnx.substitutes import onnx_op
 from tfquant.graph import Graph
 from tfquant.layers.loops import cells_of
@@ -97,3 +99,20 @@ def _activations(cell: keras.Layer) -> list[tuple]:
     functions = [cell.recurrent_activation] if hasattr(cell, "recurrent_activation") else []
     functions += [cell.activation] * (2 if isinstance(cell, keras.layers.LSTMCell) else 1)
     return [_ACTIVATIONS.get(function_name(function), ()) for function in functions]
+
+
+def dequantize_on_loading(graph: ir.Graph) -> None:
+    """Spells the operators' weights as casts and a product, which runtimes fold. OpenVINO takes only constants."""
+    pending = [x for node in find(graph, "LSTM", "GRU", "RNN") for x in node.inputs[1:4]]
+    while pending:
+        node = x.producer() if (x := pending.pop()) else None
+        if node is None or node.op_type != DQ:
+            pending += node.inputs if node else ()
+            continue
+        values, scale, *zero_point = node.inputs
+        if array(values).dtype.name.lstrip("u").startswith("int") and "block_size" not in node.attributes:
+            shape = [-1 if axis == node.attributes.get_int("axis") else 1 for axis in range(array(values).ndim)]
+            y = add(graph, "Cast", add(graph, "Cast", values, to=ir.DataType.INT32), to=ir.DataType.FLOAT)
+            for offset in filter(np.any, map(array, zero_point)):
+                y = add(graph, "Sub", y, offset.astype(np.float32).reshape(shape))
+            replace(node.outputs[0], add(graph, "Mul", y, array(scale).reshape(shape)))

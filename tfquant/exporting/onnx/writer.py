@@ -21,7 +21,7 @@ from tfquant.exporting.onnx.float16 import as_float16
 from tfquant.exporting.onnx.interface import set_interface
 from tfquant.exporting.onnx.isolation import isolate_narrow_types
 from tfquant.exporting.onnx.operators import GELU_OPSET, gelu_of, single_operator
-from tfquant.exporting.onnx.recurrent import use_operators
+from tfquant.exporting.onnx.recurrent import dequantize_on_loading, use_operators
 from tfquant.exporting.onnx.runtime import (
     EXACT_PRODUCTS,
     NO_INTEGER_KERNELS,
@@ -58,6 +58,7 @@ def write_onnx(source: Source, options: Options) -> Artifact:
     dynamic.scale_after_products(graph, source)
     if target.is_cpu:
         kernels.unpack_on_loading(graph)
+        dequantize_on_loading(graph)
     spread_grids(graph, for_cpu=target.is_cpu)
     if target.is_cpu:
         kernels.match_constants(graph)
