@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -67,8 +68,10 @@ def fill_layer(layer: keras.Layer, source: keras.Layer, copy: Callable[[Any], An
     for store in ("trainable_variables", "non_trainable_variables", "layers", "seed_generators"):
         for item in getattr(source, f"_{store}"):
             layer._tracker.add_to_store(store, copy(item))
+    # Given a dtype policy, a layer without `get_config` has no config. One without arguments of its own needs none.
+    needs_no_config = list(inspect.signature(source.__init__).parameters) == ["kwargs"]
     for name, value in vars(source).items():
-        if name in _BOOKKEEPING:
+        if name in _BOOKKEEPING or (name == "_auto_config" and value is None and needs_no_config):
             continue
         # Tracked, a list such as an augmentation's `value_range` makes saving as .h5 fail.
         is_plain = isinstance(value, list) and value and all(isinstance(item, int | float) for item in value)

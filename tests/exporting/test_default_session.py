@@ -155,3 +155,14 @@ def test_outputs_that_are_not_numbers_are_refused(tmp_path):
     x = Input((4,))
     with pytest.raises(TfquantError, match="NaN"):
         tfquant.export(keras.Model(x, keras.ops.sqrt(x)), tmp_path / "model.onnx", normal(8, 4))
+
+
+@pytest.mark.parametrize("use_bias", [False, True])
+@pytest.mark.parametrize(("preset", "shape"), [("w4a8", (24,)), ("w4a8", (5, 24)), ("int4-groups", (5, 24))])
+def test_narrow_dense_layers_with_four_bits_have_integer_kernels(preset, shape, use_bias, tmp_path):
+    model = keras.Sequential([keras.Input(shape), *(L.Dense(24, use_bias=use_bias) for _ in range(4))])
+    x = normal(64, *shape)
+    quantized = tfquant.quantize(as_if_trained(model), x, preset)
+    report = tfquant.export(quantized, tmp_path / "model.onnx")
+    assert [op for op in report.float_ops if op.op != "Add"] == []
+    assert sqnr(quantized(x), run_onnx(report.path, x)[0]) > 35

@@ -76,7 +76,12 @@ def test_onnx_operators_read_their_integers_without_reordering(tmp_path):
     graph = onnx.load(tfquant.export(quantized, tmp_path / "model.onnx", X).path).graph
     producers = {name: node for node in graph.node for name in node.output}
     (lstm,) = (node for node in graph.node if node.op_type == "LSTM")
-    assert [producers[name].op_type for name in lstm.input[1:3]] == ["DequantizeLinear"] * 2
+    stored = {tensor.name: tensor.data_type for tensor in graph.initializer}
+    for name in lstm.input[1:3]:
+        for step in "Mul", "Cast", "Cast":
+            assert producers[name].op_type == step
+            name = producers[name].input[0]
+        assert stored[name] == onnx.TensorProto.INT8
     assert sqnr(quantized(X), run_onnx(tmp_path / "model.onnx", X)[0]) > 45
 
 

@@ -239,3 +239,31 @@ def test_a_stored_fragment_runs_only_arithmetic():
     spec = {"weights": [], "steps": [["ReadFile", {"filename": "notes.txt"}]], "outputs": [], "moved": 0}
     with pytest.raises(TfquantError, match="may not run ReadFile"):
         Fragment.from_config({"spec": json.dumps(spec)})
+
+
+class Stacking(keras.Layer):
+    """Collects its results as some encoders do, starting from none."""
+
+    def __init__(self):
+        super().__init__()
+        self.dense, self.skip = L.Dense(4), L.Identity(dtype=keras.DTypePolicy("float32"))
+
+    def call(self, x):
+        return ops.reshape(ops.concatenate([ops.zeros((0, 4)), self.skip(self.dense(x))]), (ops.shape(x)[0], 4))
+
+
+class Padder(keras.Layer):
+    def call(self, x):
+        return ops.pad(x, [[0, 0], [1, 1]])
+
+
+class Backbone(keras.Model):
+    def __init__(self):
+        x = keras.Input((6,))
+        super().__init__(x, Stacking()(Padder()(x)))
+
+
+def test_a_model_that_makes_its_own_layers_loads_without_their_classes(tmp_path):
+    model, x = Backbone(), normal(32, 6)
+    tfquant.quantize(model, x).save(tmp_path / "model.keras")
+    assert sqnr(model(x), tfquant.load(tmp_path / "model.keras")(x)) > 30

@@ -55,7 +55,8 @@ def test_family(family, preset, tmp_path):
     assert [v.path for v in matrices if id(v) not in wrapped] == []
 
     before = outputs_of(quantized, data)
-    quantized.compile(keras.optimizers.SGD(1e-2), keras.tree.map_structure(lambda _: "mae", model.output))
+    losses = keras.tree.map_structure(lambda _: "mae", model.output)
+    quantized.compile(keras.optimizers.SGD(1e-2), losses, metrics=[], weighted_metrics=[])
     assert np.isfinite(quantized.train_on_batch(data, keras.tree.map_structure(np.zeros_like, model(data)))).all()
     trained = outputs_of(quantized, data)
     assert all((old != new).any() for old, new in zip(before, trained, strict=True))

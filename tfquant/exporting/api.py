@@ -26,13 +26,14 @@ from tfquant.exporting.target import Target, with_files
 from tfquant.exporting.tflite import write_tflite
 from tfquant.exporting.verification import NUDGES, Function, verify
 from tfquant.files import PathLike, as_path, protect, replacing
-from tfquant.graph import Copier, example_for, quantizers_in, read_record, trace
+from tfquant.graph import Copier, Note, example_for, quantizers_in, read_record, trace
 from tfquant.graph.states import open_states
 from tfquant.graph.target import TARGETS
 from tfquant.loading import as_model
 from tfquant.loading.frozen import is_frozen_graph
 from tfquant.quiet import quiet
 from tfquant.recipe import Recipe
+from tfquant.tasks import preprocessor_of
 
 WRITERS: dict[str, Callable[[Source, Options], Artifact]] = {
     ".onnx": write_onnx,
@@ -150,6 +151,9 @@ def _convert_model(
     options.check_names(source.input_names, source.output_names)
     artifact = {**WRITERS, **chosen.writers}[suffix](source, with_state_types(source, options))
     artifact.notes[:0] = [*source.record.notes, *source.graph.notes]
+    if preprocessor := preprocessor_of(model):
+        text = f"the file takes what its {type(preprocessor).__name__} returns: {', '.join(source.input_names)}"
+        artifact.notes.append(Note(model.name, text))
     if not source.roundings:
         artifact.all_float = "the model is not quantized"
     artifact.states, artifact.model_sqnrs = source.graph.states, dict(source.record.sqnrs)

@@ -52,7 +52,7 @@ def trace(model: keras.Model, example: Any = None, *, copier: Copier | None = No
     graph.names.update({tensor.name: tensor for tensor in graph.flat_inputs})
 
     tracer = _Tracer(graph, copier, bool(copier) and any(map(_makes_masks, _internals.all_layers(model))))
-    scope = _Scope("", Site())
+    scope = _Scope("", Site(), is_opened=functional is not None and _makes_its_layers(model))
     if functional is not None:
         results = tracer.inline(calls_in(functional), graph.flat_inputs, scope)
     else:
@@ -79,14 +79,14 @@ class _Scope:
     training: bool | None = None
     depth: int = 0
     is_opened: bool = False
-    """Whether this is inside the `call` of a block."""
+    """Whether this is inside a block or a model that makes its own layers, so that files need not name them."""
 
     def enter(self, layer: keras.Layer, kwargs: dict[str, Any]) -> "_Scope":
         if self.depth >= MAX_NESTING:
             raise TfquantError(f"Models are nested more than {MAX_NESTING} deep at {layer.name!r}. Flatten them.")
         name = f"{self.name}_{layer.name}".lstrip("_")
         site = self.site | site_of(layer, layer.name)
-        return _Scope(name, site, kwargs.get("training"), self.depth + 1, self.is_opened)
+        return _Scope(name, site, kwargs.get("training"), self.depth + 1, self.is_opened or _makes_its_layers(layer))
 
 
 @dataclass
@@ -230,6 +230,11 @@ def _named_like(tensor: Tensor) -> Tensor:
     source = _internals.origin(tensor)[0]
     name = source.name if isinstance(source, keras.layers.InputLayer) else tensor.name
     return keras.KerasTensor(tensor.shape, tensor.dtype, name=name)
+
+
+def _makes_its_layers(model: keras.Layer) -> bool:
+    """A subclass that builds its graph in `__init__`."""
+    return isinstance(model, _internals.Functional) and type(model) is not _internals.Functional
 
 
 def _is_leaf(layer: keras.Layer) -> bool:

@@ -26,7 +26,14 @@ def encode(value: object, tensors: list[keras.KerasTensor], tag: str = "tensor")
             return {"dtype": value.name}
     if value is None or type(value) in (bool, int, float, str):
         return value
-    return {"ellipsis": None} if value is ... else {"array": [(array := np.asarray(value)).tolist(), array.dtype.name]}
+    if value is ...:
+        return {"ellipsis": None}
+    array = np.asarray(value)
+    return (
+        {"array": [array.tolist(), array.dtype.name]}
+        if array.size
+        else {"empty": [list(array.shape), array.dtype.name]}
+    )
 
 
 def decode(value: object, tensors: Sequence[object]) -> Any:
@@ -45,4 +52,6 @@ def decode(value: object, tensors: Sequence[object]) -> Any:
             return tf.as_dtype(name)
         case {"array": [items, dtype]}:
             return np.array(items, dtype)
+        case {"empty": [shape, dtype]}:
+            return np.empty(shape, dtype)
     return ... if value == {"ellipsis": None} else value

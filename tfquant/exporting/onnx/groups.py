@@ -17,7 +17,8 @@ def fill_groups(graph: ir.Graph, source: Source, roundings: Mapping[str, Roundin
 
     The other kernels of such a model that read floats, such as its head, are written for that kernel too.
     """
-    if not any(rounding.grid.is_grouped for rounding in roundings.values()):
+    precisions = (rounding.quantizer.precision for rounding in roundings.values())
+    if not any(precision and precision.granularity == "group" for precision in precisions):
         return
     for x in list(graph.inputs):
         rounding = roundings.get(x.name or "")

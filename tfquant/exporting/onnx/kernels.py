@@ -32,19 +32,15 @@ def keep_as_written(graph: ir.Graph) -> None:
 
 def unpack_on_loading(graph: ir.Graph) -> None:
     """Casts 4-bit weights to bytes. onnxruntime does that once, as it loads the file, and then has integer kernels."""
-    tables = (table for node in find(graph, "Gather") if (table := _weights(node.inputs[0])))
-    for weights in [*tables, *(weights for _, weights in _integer_products(graph))]:
-        values, scale, *zero_point = weights.inputs
+    tables = ((node, table) for node in find(graph, "Gather") if (table := _weights(node.inputs[0])))
+    for reader, weights in [*tables, *_integer_products(graph)]:
+        values, scale, zero_point = (*weights.inputs, None)[:3]
         if (packed := array(values).dtype.name).endswith("int4") and "block_size" not in weights.attributes:
-            byte = np.dtype(packed.replace("4", "8"))
-            wide = add(graph, "Cast", values, to=ir.DataType.from_numpy(byte))
-            # As bytes, a zero for each channel would cost much of what packing saves.
-            rewire(
-                weights,
-                wide,
-                scale,
-                *(array(x).astype(byte) for x in zero_point if array(x).any() or not array(x).ndim),
-            )
+            byte = ir.DataType.from_numpy(np.dtype(packed.replace("4", "8")))
+            # A convolution's kernel needs no zero for each channel, which would cost much of what packing saves.
+            is_needed = reader.op_type != "Conv" or array(zero_point).any() or not array(zero_point).ndim
+            wide = [add(graph, "Cast", x, to=byte) for x in (values, zero_point)[: 1 + is_needed]]
+            rewire(weights, wide[0], scale, *wide[1:])
 
 
 def avoid_saturation(graph: ir.Graph) -> list[ir.Node]:
