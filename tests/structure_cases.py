@@ -120,7 +120,8 @@ def masked_recurrent():
 
 def masked_attention():
     ids = keras.Input((None,), dtype="int32")
-    x = L.Embedding(20, 4, mask_zero=True)(ids)
+    # Values far above the norm's epsilon, which OpenVINO drops after a sum.
+    x = L.Embedding(20, 4, mask_zero=True, embeddings_initializer=keras.initializers.RandomNormal(stddev=1))(ids)
     x = L.LayerNormalization()(L.Add()([x, L.MultiHeadAttention(2, 3)(x, x)]))
     return keras.Model(ids, L.Dense(3)(L.GlobalAveragePooling1D()(x))), tokens(16, 7)
 
