@@ -1,6 +1,5 @@
 """Fake quantization: round to a format going forward, pass the gradient straight through going back."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfquant._internals import call_traced, may_need_gradient
+from tfquant._internals import may_need_gradient
 from tfquant.errors import check_choice
 from tfquant.formats.base import Format
+from tfquant.formats.fusing import fuse
 from tfquant.formats.integer import Integer
 from tfquant.formats.names import get
 from tfquant.formats.noise import draw_seed
@@ -72,7 +72,7 @@ def straight_through(
     The gradient `passes` "inside" the range, "everywhere", or as a "relu"'s does, if the range starts at zero.
     `fused` makes each direction one pass over `x`, at the price of a compilation for each shape.
     """
-    forward, backward = (_fuse(round_to_grid), _fuse(_gradients)) if fused else (round_to_grid, _gradients)
+    forward, backward = (fuse(round_to_grid), fuse(_gradients)) if fused else (round_to_grid, _gradients)
     if not may_need_gradient():
         return forward(x, format, rounding, scale, zero_point, seed)
 
@@ -98,7 +98,7 @@ def round_gradient(
     x: tf.Tensor, format: Format, rounding: str, *, seed: tf.Tensor | None = None, fused: bool = False
 ) -> tf.Tensor:
     """Returns `x`; the gradient that comes back for it is rounded to `format`."""
-    backward = _fuse(round_to_grid) if fused else round_to_grid
+    backward = fuse(round_to_grid) if fused else round_to_grid
 
     @tf.custom_gradient
     def apply(x: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
@@ -147,25 +147,3 @@ def _gradients(
 def _is_large(shape: tf.TensorShape) -> bool:
     """Whether a tensor repays a compilation for its shape. An unknown size counts as a usual batch."""
     return shape.rank is not None and math.prod(32 if size is None else size for size in shape) >= 2**16
-
-
-def _fuse(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` as one XLA computation. Its arguments are tensors, formats, strings and None."""
-
-    def fused(*arguments: Any) -> Any:
-        tensors, signature = [], []
-        for argument in arguments:
-            if not (argument is None or isinstance(argument, str | Format)):
-                tensors.append(tensor := tf.convert_to_tensor(argument))
-                argument = (None if tensor.shape.rank is None else tuple(tensor.shape), tensor.dtype)
-            signature.append(argument)
-        return call_traced(_trace(function, *signature), tensors)
-
-    return fused
-
-
-@functools.lru_cache(maxsize=1024)
-def _trace(function: Callable[..., Any], *signature: Any) -> Any:
-    # One shared tf.function would warn of retracing, and its dispatch costs as much as rounding a million values.
-    specs = [tf.TensorSpec(*entry) if isinstance(entry, tuple) else entry for entry in signature]
-    return tf.function(function, jit_compile=True, autograph=False).get_concrete_function(*specs)

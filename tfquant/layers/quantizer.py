@@ -14,7 +14,7 @@ from tfquant.errors import TfquantError, warn
 from tfquant.formats.fake import draw_seed, round_gradient, straight_through
 from tfquant.formats.rounding import power_of_two
 from tfquant.formats.shapes import BlockShape, count_blocks, reduce_blocks
-from tfquant.layers.adapting import fit_of_activations, fit_of_weights, over_replicas
+from tfquant.layers.adapting import activate, adapt, measure_activations, measure_weights, over_replicas
 from tfquant.layers.base import StoredLayer, serializable
 from tfquant.layers.grid import Grid, Values, grid_for_fixed_range, grid_for_range
 from tfquant.recipe import Precision, SettingsLike, complete
@@ -166,7 +166,7 @@ class Quantizer(StoredLayer):
 
     def activate(self, x: tf.Tensor) -> tf.Tensor:
         """What this layer would return if it did not round."""
-        return x if self.activation is None else getattr(tf.nn, self.activation)(x)
+        return activate(x, self.activation)
 
     def call(self, x: tf.Tensor, training: bool | None = None, return_scale: bool = False, site: int = 0) -> Any:
         """With `return_scale`, also returns the scale, from which the next layer derives its bias's."""
@@ -239,8 +239,8 @@ class Quantizer(StoredLayer):
             self.steps.assign(tf.minimum(steps + tf.cast(moves, tf.float32), WARMUP_STEPS))
 
     def _adapt(self, x: tf.Tensor, site: int, precision: Precision) -> None:
-        """Widens a range at once if it clips much, and halves one that is far too wide. A fixed one warns instead."""
-        is_activation, grid = self.role == "activation", self.grid()
+        """Moves a range that no longer fits. A fixed one warns instead."""
+        is_activation = self.role == "activation"
         is_fixed = precision.update == "fixed"
         # Tracked weights follow at once, and fixed ones get no gradient beyond their range.
         watches = (
@@ -248,21 +248,19 @@ class Quantizer(StoredLayer):
         )
         if not (watches and self.trainable):
             return
-        fit = fit_of_activations(x, grid, self.activate) if is_activation else fit_of_weights(x, grid)
+        grid = self.grid()
+        grid = grid._replace(scale=tf.stop_gradient(grid.scale))
+        seen = measure_activations(x, grid, precision, self.activation) if is_activation else measure_weights(x, grid)
+        new = adapt(seen, grid, self.scale, precision, len(self.sources) < 2 and not self.track and not self.learns)
         if is_fixed:
             if not _internals.is_compiling():
-                tf.cond(fit.clips, lambda: tf.numpy_function(self._warn_of_clipping, [], []), tf.no_op)
+                tf.cond(new.widens, lambda: tf.numpy_function(self._warn_of_clipping, [], []), tf.no_op)
             return
-        low, high = grid.ends()
-        widens = fit.clips & tf.math.is_finite(fit.high - fit.low)
-        narrows = fit.is_loose & (len(self.sources) < 2 and not self.track and not self.learns)
-        seen = tf.stack([tf.minimum(low, fit.low), tf.maximum(high, fit.high)])
-        wider = grid_for_range(precision, *tf.unstack(seen))
-        self.scale.assign(self.scale * tf.where(widens, wider.scale / grid.scale, tf.where(narrows, 0.5, 1.0)))
+        self.scale.assign(tf.ensure_shape(new.scale, self.scale.shape))
         if self.zero_point is not None:
-            self.zero_point.assign(tf.where(widens, wider.zero_point, self.zero_point))
+            self.zero_point.assign(tf.ensure_shape(new.zero_point, self.scale.shape))
         if self.track:
-            self.ranges[site].assign(tf.where(widens, seen * self.scale / wider.scale, self.ranges[site]))
+            self.ranges[site].assign(tf.where(new.widens, new.range, self.ranges[site]))
 
     def _warn_of_clipping(self) -> None:
         if not self._has_warned:
