@@ -21,6 +21,7 @@ from tfquant.exporting.running import links_in, open_file, stepper
 from tfquant.exporting.session import Session
 from tfquant.graph import Graph, Note, example_for, quantizers_in, trace
 from tfquant.graph.states import open_states
+from tfquant.graph.stepping import traced_steps
 from tfquant.metrics import Gap, worst_sqnr
 from tfquant.progress import progress
 
@@ -81,7 +82,7 @@ def compare_file(
     if labels is not None:
         stream = with_labels(stream, labels, uses_all=steps is None)
 
-    reference, call = Feedback(graph.run, links), stepper(session, links)
+    reference, call = Feedback(traced_steps(graph) if links else graph.run, links), stepper(session, links)
     gaps, samples = dict(zip(keras.tree.flatten(graph.own_names[1]), gaps_for(graph), strict=False)), 0
     for batch in progress(stream, f"Comparing in {session.runtime}"):
         expected, actual = reference(batch.inputs), call(batch.inputs)

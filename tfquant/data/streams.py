@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import keras
 import numpy as np
@@ -13,7 +14,7 @@ from tfquant.errors import TfquantError
 Links = Mapping[int, int]
 """For each input that is a state, by position, the position of the output that is its next value."""
 
-Function = Callable[[list[np.ndarray]], list[np.ndarray]]
+Function = Callable[[list[np.ndarray]], list[Any]]
 
 
 def steps_of(

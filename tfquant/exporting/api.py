@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.data import Batch
-from tfquant.data.streams import Feedback, Links, steps_of
+from tfquant.data.streams import Feedback, Function, Links, steps_of
 from tfquant.errors import TfquantError, check_choice
 from tfquant.exporting.generating import GENERATED_SAMPLES, generated_inputs
 from tfquant.exporting.job import Artifact, InterfaceTypes, Options
@@ -24,10 +24,11 @@ from tfquant.exporting.source import Source
 from tfquant.exporting.states import carrying, with_state_types
 from tfquant.exporting.target import Target, with_files
 from tfquant.exporting.tflite import write_tflite
-from tfquant.exporting.verification import NUDGES, Function, verify
+from tfquant.exporting.verification import NUDGES, verify
 from tfquant.files import PathLike, as_path, protect, replacing
 from tfquant.graph import Copier, Note, example_for, quantizers_in, read_record, trace
 from tfquant.graph.states import open_states
+from tfquant.graph.stepping import traced_steps
 from tfquant.graph.target import TARGETS
 from tfquant.loading import as_model
 from tfquant.loading.frozen import is_frozen_graph
@@ -159,7 +160,8 @@ def _convert_model(
     artifact.states, artifact.model_sqnrs = source.graph.states, dict(source.record.sqnrs)
     variants: list[Function] = [functools.partial(source.run, nudge=nudge) for nudge in NUDGES]
     # The model and the file each go on from their own state.
-    return carrying(artifact, links), source.run, Feedback(source.run, links).fill(stream), variants
+    reference = source.step or source.run
+    return carrying(artifact, links), reference, Feedback(reference, links).fill(stream), variants
 
 
 def _native_targets() -> dict[str, Target]:
@@ -185,14 +187,15 @@ def open_source(
     if is_mixed:
         graph.note(model.name, "it computes in 16-bit floats; the file, and the check, use float32 between the grids")
     links = open_states(graph, record.states)
+    step = traced_steps(graph) if links else None  # With Keras's own loops, for the check.
     unroll_loops(graph, record.target)
     if data is None:
         generated, count = generated_inputs(graph), GENERATED_SAMPLES if links else 1
-        stream: Iterator[Batch] = (Batch([np.roll(x, step) for x in generated]) for step in range(count))
+        stream: Iterator[Batch] = (Batch([np.roll(x, shift) for x in generated]) for shift in range(count))
     else:
         stream, links = steps_of(data, graph.inputs, links, steps, None)
     first = next(stream)
-    return Source(record.restore(graph), record, first.inputs), itertools.chain([first], stream), links
+    return Source(record.restore(graph), record, first.inputs, step), itertools.chain([first], stream), links
 
 
 def _check_exportable(model: keras.Model) -> None:

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.data import input_names
+from tfquant.data.streams import Function
 from tfquant.errors import TfquantError
 from tfquant.exporting.target import Target, with_files
 from tfquant.graph import Annotations, Graph, Node, Record, annotate
@@ -50,6 +51,8 @@ class Source:
     graph: Graph
     record: Record
     sample: list[np.ndarray]
+    step: Function | None = None
+    """For a model that carries a state, a faster `run`."""
     _weights: dict[Node, Weights] = field(default_factory=dict)
     """Each wrapper's weights and bias as they are deployed. They are folded and rounded once, in `roundings`."""
     _scope: keras.StatelessScope = field(default_factory=keras.StatelessScope)

@@ -1,20 +1,18 @@
 """Running a file against its source."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tfquant.data import Batch
+from tfquant.data.streams import Function
 from tfquant.errors import TfquantError, summary, warn
 from tfquant.exporting.job import Artifact
 from tfquant.exporting.session import Session
 from tfquant.graph import Note
 from tfquant.metrics import Gap
 from tfquant.progress import progress
-
-Function = Callable[[list[np.ndarray]], list[Any]]
 
 MISMATCH_DB = 20
 """Below this SQNR against the model, an output is far from it."""

@@ -7,11 +7,11 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 
 import keras
-import tensorflow as tf
 
 from tfquant.data import Batch, Data, Nested, batches, input_names
 from tfquant.data.streams import Feedback, steps_of, whole_steps
 from tfquant.graph.states import links_of
+from tfquant.graph.stepping import traced_steps
 from tfquant.graph.trace import trace
 from tfquant.layers import intercept
 from tfquant.layers.carry import state_variables
@@ -44,10 +44,8 @@ def batches_for(
     stream, links = steps_of(data, inputs, links_of(graph, states), steps, batch_size)
     if not links:
         return stream
-    specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in graph.flat_inputs]
-    with intercept(lambda quantizer, x, grid, site: quantizer.activate(x)):
-        traced = tf.function(lambda *x: graph.run(x), autograph=False).get_concrete_function(*specs)
-    filled = Feedback(lambda x: traced(*x), links).fill(stream)
+    in_float = intercept(lambda quantizer, x, grid, site: quantizer.activate(x))(traced_steps(graph))
+    filled = Feedback(in_float, links).fill(stream)
     # With their states, the steps no longer depend on each other, and run faster in large batches.
     return _regrouped(filled, inputs, None)
 

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from tfquant.data import Batch, batches, generated_batch
+from tfquant.data.streams import Function
 from tfquant.errors import TfquantError, summary
 from tfquant.exporting.generating import GENERATED_SAMPLES
 from tfquant.exporting.job import Artifact, Options
@@ -18,7 +19,7 @@ from tfquant.exporting.onnx.frozen_grids import convertible, runnable
 from tfquant.exporting.onnx.runtime import as_artifact
 from tfquant.exporting.onnx.writer import rename
 from tfquant.exporting.session import Metadata
-from tfquant.exporting.verification import Function, run_in_parts
+from tfquant.exporting.verification import run_in_parts
 from tfquant.loading.frozen import frozen_inputs, frozen_outputs, read_frozen
 from tfquant.loading.graph_def import QUANTIZER_SCOPE, GraphDef, runner, tensor_name
 
