@@ -196,3 +196,7 @@ def sweep(cases, quick=None):
         marks += [pytest.mark.slow] * (quick is not None and name not in quick)
         parameters.append(pytest.param(case, marks=marks))
     return parameters
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)

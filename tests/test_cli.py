@@ -161,6 +161,7 @@ def test_help_and_wrong_flags_load_no_large_library(flags, status):
     assert "tfquant.cli.arguments" in imported and imported.isdisjoint(["keras", "numpy", "tensorflow"])
 
 
+@pytest.mark.slow
 def test_a_real_process_shows_no_other_librarys_logs():
     def run(*line):
         done = subprocess.run(line, capture_output=True, text=True)

@@ -53,8 +53,10 @@ def expected_warning(name):
     return pytest.warns(tfquant.TfquantWarning, match=WARNINGS[name]) if name in WARNINGS else nullcontext()
 
 
-# The other ranks take the same paths as these.
-QUICK = [name for name in CASES if "1D" not in name and "3D" not in name] + ["Conv1D", "Conv3D", "MaxPooling1D"]
+# One of each family of layers and structures.
+QUICK = ["Conv2D", "DepthwiseConv2D", "Conv2DTranspose", "EinsumDense", "MaxPooling2D", "Concatenate", "Multiply"]
+QUICK += ["BatchNormalization", "LayerNormalization", "MultiHeadAttention-causal", "GRU", "Activation-swish"]
+QUICK += ["dicts", "shared_layers", "subclassed", "reversible_embedding", "custom_layer", "unknown_size"]
 
 
 @pytest.mark.parametrize("name", sweep(CASES, QUICK))
@@ -63,7 +65,7 @@ def test_layer(name, tmp_path):
         check_contract(*CASES[name].build(), tmp_path, integer=CASES[name].integer)
 
 
-@pytest.mark.parametrize("build", STRUCTURES)
+@pytest.mark.parametrize("build", sweep(STRUCTURES, QUICK))
 def test_structure(build, tmp_path):
     with expected_warning(build.__name__):
         check_contract(*build(), tmp_path)

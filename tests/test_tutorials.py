@@ -7,6 +7,8 @@ import pytest
 
 TUTORIALS = Path(__file__).parents[1] / "tutorials"
 
+pytestmark = pytest.mark.slow
+
 
 def run(name, folder, *arguments):
     """What the tutorial prints, by the words before each line's first percentage."""
@@ -27,14 +29,12 @@ def test_ptq_then_export(tmp_path):
     assert (tmp_path / "quantize_results/quantized_model.onnx").exists()
 
 
-@pytest.mark.slow
 def test_qat(tmp_path):
     scores = run("mnist_cnn_qat.py", tmp_path, "--epochs", "1")
     assert scores["4 bits, after training"] > scores["float accuracy"] - 1 > 80
     assert (tmp_path / "quantize_results/qat_model.onnx").exists()
 
 
-@pytest.mark.slow
 def test_debugging_leads_from_a_bad_model_to_a_good_one(tmp_path):
     scores = {title.removesuffix("accuracy").strip(): x for title, x in run("debug_accuracy.py", tmp_path).items()}
     assert scores["4 bits everywhere"] < scores["float"] - 5
@@ -42,14 +42,12 @@ def test_debugging_leads_from_a_bad_model_to_a_good_one(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"report.html", "recipe.json"}
 
 
-@pytest.mark.slow
 def test_from_fit_to_a_header(tmp_path):
     scores = run("microcontroller.py", tmp_path, "--epochs", "2")
     assert scores["quantized accuracy"] > scores["float accuracy"] - 1 > 80
     assert "#define MODEL_ARENA_SIZE" in (tmp_path / "model.h").read_text()
 
 
-@pytest.mark.slow
 def test_every_number_format_trains(tmp_path):
     scores = run("number_formats.py", tmp_path, "--epochs", "3")
     assert len(scores) == 6

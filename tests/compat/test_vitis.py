@@ -83,6 +83,7 @@ def test_tutorial_onnx(tutorial):
     np.testing.assert_array_equal(outputs, quantized(images))
 
 
+@pytest.mark.slow
 def test_tutorial_qat(tutorial):
     model, images, labels = tutorial
     quantizer = VitisQuantizer(model, "8bit_tqt")

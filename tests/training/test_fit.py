@@ -8,6 +8,7 @@ from keras import layers as L
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 import tfquant
+from tests.layer_cases import slow
 from tests.models import as_if_trained, normal, run_onnx, small_cnn, sqnr
 from tfquant import Recipe, Rule
 from tfquant.graph import quantizers_in
@@ -35,7 +36,9 @@ def scales(model):
     return np.concatenate([np.ravel(q.grid().scale) for q in quantizers_in(model) if q.has_range])
 
 
-@pytest.mark.parametrize(("preset", "data", "jit"), [("int8", None, False), ("int8", X, True), ("w4a4", None, True)])
+@pytest.mark.parametrize(
+    ("preset", "data", "jit"), [("int8", None, False), ("int8", X, True), slow("w4a4", None, True)]
+)
 def test_training_from_scratch_with_live_batch_norm(preset, data, jit, tmp_path):
     quantized = tfquant.quantize(untrained(), data, preset)
     fit(quantized, 6, jit_compile=jit)
@@ -137,7 +140,7 @@ def test_pruned_zeros_can_be_kept(keep_zeros):
     assert quantized.get_layer("hidden").layer.kernel.numpy()[~kept].any() != keep_zeros
 
 
-@pytest.mark.parametrize("name", ["model.keras", "model.weights.h5"])
+@pytest.mark.parametrize("name", ["model.keras", slow("model.weights.h5")])
 def test_resuming_from_a_checkpoint_continues_exactly(name, tmp_path):
     model, only_weights = untrained(), "weights" in name
     quantized = tfquant.quantize(model, None, "w4a4")
@@ -166,7 +169,7 @@ def test_mixed_precision_policy():
     assert accuracy(quantized(X)) > 0.9
 
 
-@pytest.mark.parametrize("when", [{"epoch": 1}, {"step": 16}])
+@pytest.mark.parametrize("when", [slow({"epoch": 1}), {"step": 16}])
 def test_freeze_stops_ranges_and_statistics_but_not_weights(when, tmp_path):
     quantized, states = tfquant.quantize(untrained(), X, "w4a4"), []
     conv = quantized.get_layer("conv")
@@ -182,7 +185,7 @@ def test_freeze_stops_ranges_and_statistics_but_not_weights(when, tmp_path):
     np.testing.assert_array_equal(tfquant.load(tmp_path / "model.h5")(X), quantized(X))
 
 
-@pytest.mark.parametrize("labels", [None, Y])
+@pytest.mark.parametrize("labels", [slow(None), Y])
 def test_distillation_moves_the_student_towards_the_teacher(labels):
     teacher = untrained()
     fit(teacher, 3)
@@ -199,7 +202,7 @@ def test_distillation_moves_the_student_towards_the_teacher(labels):
     assert all(np.array_equal(*pair) for pair in zip(weights, teacher.get_weights(), strict=True))
 
 
-@pytest.mark.parametrize("preset", ["int8", "w4a4", "ryzen-ai", "fp8"])
+@pytest.mark.parametrize("preset", ["int8", slow("w4a4"), slow("ryzen-ai"), "fp8"])
 def test_every_op_of_a_training_step_has_a_gpu_kernel(preset):
     quantized = tfquant.quantize(untrained(), None, preset)
     quantized.compile("adam", LOSS)
