@@ -23,12 +23,16 @@ def noise(count: int, *shape: int) -> np.ndarray:
     return np.random.default_rng(0).normal(size=(count, *shape)).astype("float32")
 
 
-def application(name: str, size: int, x: np.ndarray) -> keras.Model:
-    """With random weights, and batch norms that fit them. Otherwise its activations would vanish."""
+def application(name: str, size: int, x: np.ndarray, beta: float = 2.0) -> keras.Model:
+    """With random weights, and batch norms that fit them. Otherwise its activations would vanish.
+
+    With a `beta` of zero it is chaotic, as no trained network is, so that `quantize` also searches for the cause.
+    """
     model = getattr(keras.applications, name)(weights=None, input_shape=(size, size, 3), classifier_activation=None)
     for layer in model.layers:
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = 0.0
+            layer.beta.assign(np.full(layer.beta.shape, beta))
     model(x[:32], training=True)
     return model
 
@@ -38,7 +42,7 @@ def whole_job(model: keras.Model, x: np.ndarray, path: Path) -> dict[str, str]:
         tfquant.export(tfquant.quantize(model, x), path.with_suffix(suffix))
 
     works = [functools.partial(tflite_quantize, model, x, path), *(functools.partial(ours, s) for s in SUFFIXES)]
-    stock, *times = interleaved(works, rounds=1, repeats=3)
+    stock, *times = interleaved(works, rounds=1, repeats=2)
     cells = {f"tfquant to `{s}`": f"{t:.1f} s ({t / stock:.2f})" for s, t in zip(SUFFIXES, times, strict=True)}
     return {"TFLite converter": f"{stock:.1f} s", **cells}
 
@@ -98,6 +102,7 @@ def main() -> None:
         if "job" in options.parts:
             jobs = {case.name: (case.model, case.calibration) for case in map(Case, options.cases)}
             jobs["MobileNetV2"] = application("MobileNetV2", 96, images), images
+            jobs["MobileNetV2, chaotic"] = application("MobileNetV2", 96, images, beta=0.0), images
             print_table({name: whole_job(*job, path) for name, job in jobs.items()})
         if "depth" in options.parts:
             print_table(growth(path))

@@ -16,6 +16,7 @@ from tfquant.layers import Grid, Quantizer, intercept
 from tfquant.ptq.preview import samples_within, sizes_of
 from tfquant.ptq.quality import Judge, least_sqnr
 from tfquant.ptq.repair import MARGIN, Cause, choose_repairs, find_causes, gain_of, rules_of
+from tfquant.ptq.running import Rerunner, round_activation
 from tfquant.ptq.sensitivity import Probe
 from tfquant.ptq.stages import Attempt
 from tfquant.ptq.twins import Twins
@@ -24,7 +25,7 @@ from tfquant.recipe import Recipe
 _ROUNDS = 3
 # In dB: a repair that gains less is undone; and scales per token are offered below one figure, if they gain the other.
 _LEAST_GAIN, _GOOD, _MUCH_BETTER = 1.0, 28.0, 6.0
-_MOST_VALUES = 2**26
+_MOST_VALUES, _STEADY_SAMPLES = 2**26, 16
 _PER_TOKEN = Block(Integer(8, narrow=True), WHOLE_AXIS)
 
 
@@ -71,7 +72,9 @@ def check_and_repair(model: keras.Model, recipe: Recipe, example: Any, attempt: 
 
 def _steadiness(attempt: Attempt) -> float:
     """The SQNR of one run of the model against another."""
-    first, second = (attempt.graph.run(attempt.preview.inputs) for _ in range(2))
+    graph, rerun = attempt.graph, Rerunner(round_activation)
+    inputs = [x[: graph.flat_inputs[0].shape[0] or _STEADY_SAMPLES] for x in attempt.preview.inputs]
+    first, second = (graph.run(inputs, rerun) for _ in range(2))
     sqnrs = Judge(first).sqnrs(second)
     return min(filter(math.isfinite, sqnrs), default=math.inf)
 
