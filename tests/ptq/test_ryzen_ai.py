@@ -154,7 +154,8 @@ def test_limits_hold_after_training_and_the_model_stays_as_it_is(tmp_path):
         report = tfquant.export(quantized, tmp_path / "model.onnx")
     assert any("shift limits" in note.text for note in report.notes)
     assert broken_limits(tmp_path / "model.onnx") == []
-    assert any("shift limits" in note["text"] for note in tfquant.dump(quantized, IMAGES, tmp_path)["notes"])
+    with pytest.warns(TfquantWarning, match="conv1: its weight scale"):
+        assert any("shift limits" in note["text"] for note in tfquant.dump(quantized, IMAGES, tmp_path)["notes"])
     assert all(map(np.array_equal, before, quantized.get_weights()))
 
 

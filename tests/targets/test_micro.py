@@ -157,6 +157,7 @@ REFUSED = "3D|ConvLSTM|MultiHeadAttention-image|Masking|gelu"
 
 
 @pytest.mark.parametrize("target", ["tflite-micro", pytest.param("ethos-u", marks=pytest.mark.slow)])
+@pytest.mark.filterwarnings("ignore:(?s).*since it is no SimpleRNN, LSTM or GRU")
 @pytest.mark.parametrize("name", sweep(CASES, ["UpSampling1D", "Activation-exponential", "PReLU"]))
 def test_each_layer_is_right_or_refused_by_name(tmp_path, name, target):
     model, x = CASES[name].build()

@@ -4,12 +4,14 @@ Each tensor would add some eighty tiny operations to a step. Fused, they cost li
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfquant.formats.fusing import fuse
+from tfquant.formats.rounding import power_of_two
 from tfquant.formats.shapes import reduce_blocks
 from tfquant.layers.grid import Grid, grid_for_range
 from tfquant.recipe import Precision
@@ -98,7 +100,10 @@ def _adapt(
     widens = (error > _TOLERATED_ERROR * tf.square(scale)) & (share > _TOLERATED_SHARE) & tf.math.is_finite(high - low)
     ends = tf.minimum(grid.ends()[0], low), tf.maximum(grid.ends()[1], high)
     wider = grid_for_range(precision, *ends)
-    stored_scale *= tf.where(widens, wider.scale / scale, tf.where(_is_loose(peak, grid) & may_narrow, 0.5, 1.0))
+    growth = wider.scale / scale
+    if precision.scale == "power_of_two":  # XLA's division is not exact on every CPU.
+        growth = power_of_two(tf.math.rint(tf.math.log(growth) / math.log(2)))
+    stored_scale *= tf.where(widens, growth, tf.where(_is_loose(peak, grid) & may_narrow, 0.5, 1.0))
     zero_point = None if zero_point is None else tf.where(widens, wider.zero_point, zero_point)
     return Adaptation(widens, stored_scale, zero_point, tf.stack(ends) * stored_scale / wider.scale)
 

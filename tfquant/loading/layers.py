@@ -18,7 +18,7 @@ Converter = Callable[[OldLayer, Context], Callable]
 _IDLE_OPTIONS = {
     *("batch_input_shape", "groups", "implementation", "input_length", "noise_shape", "time_major"),
     *("kernel_initializer", "kernel_regularizer", "kernel_constraint", "query_shape", "key_shape", "value_shape"),
-    *("has_input_vocabulary", "vocabulary_size", "encoding", "trainable"),
+    *("has_input_vocabulary", "vocabulary_size", "encoding", "trainable", "rng_type"),
 }
 
 
