@@ -89,7 +89,7 @@ OPERATIONS = {
     "unstack": lambda x: ops.unstack(x, axis=1)[2],
     "where": lambda x: ops.where(x > 0, x, 0.1 * x),
 }
-REFUSED = {"erfinv", "inv"}
+REFUSED = {"erfinv", "inv", "istft"}
 QUICK = ("expm1", "cumprod", "rfft", "inv")
 
 

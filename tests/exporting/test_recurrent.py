@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*was passed an input with a mas
 
 LOOPS = {
     "lstm": lambda x: L.LSTM(4, return_sequences=True, return_state=True, go_backwards=True)(x),
-    "gru": lambda x: L.GRU(4)(x, initial_state=L.Dense(4)(L.GlobalAveragePooling1D()(x))),
+    "gru": lambda x: L.GRU(4)(x, initial_state=L.Dense(4)(x[:, 0])),
     "gru that resets before": lambda x: L.GRU(4, reset_after=False, use_bias=False, return_sequences=True)(x),
     "simple": lambda x: L.SimpleRNN(4, "relu")(x),
     "bidirectional": lambda x: L.Bidirectional(L.LSTM(2, return_sequences=True), merge_mode="sum")(x),

@@ -69,7 +69,7 @@ def _diagonal(op: tf.Operation) -> tf.Tensor | None:
     if not rows or not columns or np.any(tf.get_static_value(op.inputs[1]) != 0):
         return None
     flat = tf.reshape(x, tf.concat([tf.shape(x)[:-2], [rows * columns]], 0))
-    return tf.gather(flat, np.arange(min(rows, columns)) * (columns + 1), axis=x.shape.rank - 1)
+    return tf.gather(flat, np.arange(min(rows, columns)) * (columns + 1), axis=x.shape.rank - 2)
 
 
 def _bucket(op: tf.Operation) -> tf.Tensor:

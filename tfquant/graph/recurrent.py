@@ -15,7 +15,7 @@ from tfquant.layers.loops import cells_of, is_plain, loop_options, loops_in, wit
 from tfquant.recipe import Precision, Recipe, SettingsLike, Site, complete
 from tfquant.registry import computes_as
 
-_MERGES = {"sum": keras.layers.Add, "mul": keras.layers.Multiply, "ave": keras.layers.Average}
+_MERGES = {"sum": keras.layers.Add, "mul": keras.layers.Multiply, "ave": keras.layers.Add}
 
 
 def inner_sites(node: Node, site: Site) -> dict[str, Site]:
@@ -45,7 +45,10 @@ def split_merges(graph: Graph, recipe: Recipe) -> None:
         directions = [keras.KerasTensor(merged.shape, merged.dtype) for _ in range(2)]
         node.outputs = [*directions, *states]
         graph.nodes.append(node)
-        return [graph.add(merge(dtype=layer.dtype_policy), directions, of=node, part=layer.merge_mode), *states]
+        y = graph.add(merge(dtype=layer.dtype_policy), directions, of=node, part=layer.merge_mode)
+        if layer.merge_mode == "ave":  # No integer kernel takes an average.
+            y = graph.add(keras.layers.Rescaling(0.5, dtype=layer.dtype_policy), y, of=node, part="halved")
+        return [y, *states]
 
     graph.rewrite(split)
 

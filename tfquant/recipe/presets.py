@@ -26,7 +26,9 @@ _DYNAMIC_PRODUCTS = [
     {"layer": "embedding", "weight": {"format": "int8_narrow", "granularity": "row"}, "optional": True},
     {"layer": "recurrent", "weight": "int8_narrow", "optional": True},
 ]
-_GROUPS, _HEAD = {"format": "uint4", "granularity": "group"}, {"format": "int8_narrow", "granularity": "channel"}
+_GROUPS = {"format": "uint4", "granularity": "group"}
+# A language model's head reads large outliers. With rounded inputs it gets SmoothQuant, which tames them.
+_HEAD = {"weight": {"format": "int7_narrow", "granularity": "channel"}, "input": _DYNAMIC}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "int8": {"rules": [_INT8, *_ANY_X86]},
@@ -49,7 +51,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "rules": [
             *_DYNAMIC_PRODUCTS,
             {"layer": "dense", "weight": _GROUPS, "input": "float32", "optional": True},
-            {"layer": "dense", "position": "last", "weight": _HEAD, "optional": True},
+            {"layer": "dense", "position": "last", **_HEAD, "optional": True},
         ]
     },
     "fp8": {

@@ -117,6 +117,9 @@ def _mend_operators(graph: ir.Graph) -> None:
     for node in find(graph, "Erfc"):  # Exact GELU uses it. ONNX lacks it, and tf2onnx copies it over as it is.
         erf = add(graph, "Erf", node.inputs[0], name=node.name)
         replace(node.outputs[0], add(graph, "Sub", np.float32(1), erf, name=f"{node.name}_complement"))
+    for node in find(graph, "EyeLike"):  # onnxruntime has it for few types.
+        if "dtype" in node.attributes:
+            append(node.outputs[0], "Cast", to=node.attributes.pop("dtype").as_int())
     for node in find(graph, "Conv"):  # onnxruntime has no automatic padding with dilation, whose stride is always 1.
         rates = np.array(node.attributes.get_ints("dilations", (1,)))
         if node.attributes.get_string("auto_pad") == "SAME_UPPER" and rates.max() > 1:
