@@ -9,6 +9,7 @@ from tfquant.exporting.source import Rounding
 from tfquant.exporting.tflite.editor import Operand, QuantizedType, constant
 from tfquant.formats import Block, Integer
 from tfquant.formats.block import WHOLE_AXIS
+from tfquant.layers.operands import WithConstant
 
 
 def activation_type(rounding: Rounding) -> QuantizedType:
@@ -29,7 +30,8 @@ def check_format(rounding: Rounding) -> None:
         fits = format.name in ("int8", "uint8") or (format.name == "int16" and is_symmetric)
         has = "activations are int8, uint8, or int16 without a zero point, with a stored scale"
     elif role == "weight":
-        fits = format.bits <= 8 and (grid.is_grouped or (is_symmetric and format.min < 0))
+        most_bits = 16 if isinstance(getattr(rounding.node.layer, "layer", None), WithConstant) else 8
+        fits = format.bits <= most_bits and (grid.is_grouped or (is_symmetric and format.min < 0))
         has = "weights are signed integers of at most 8 bits, with a stored scale and, but for groups, no zero point"
     else:
         fits, has = True, "biases are integers"
@@ -87,7 +89,7 @@ def weight_of(x: Operand) -> Weight | None:
     shift = 0 if grid.format.min else (grid.format.max + 1) // 2
     parts = grid.scale, np.asarray(0 if grid.zero_point is None else grid.zero_point, np.float32) - shift
     scale, zero_point = (x.layout(np.broadcast_to(part, shape)) for part in parts)
-    integers = np.rint(x.data / scale + zero_point).astype(np.int8, order="C")
+    integers = np.rint(x.data / scale + zero_point).astype(np.int8 if grid.format.bits <= 8 else np.int16, order="C")
     runs = tuple(slice(None, None, _run_length([scale, zero_point], axis)) for axis in range(scale.ndim))
     return Weight(x.fields.name, grid.format.bits, integers, np.array(scale[runs]), np.array(zero_point[runs]))
 
