@@ -290,3 +290,10 @@ def test_a_language_model_is_judged_by_kl_divergence(tmp_path):
     assert result.kl == pytest.approx(expected, rel=0.02)
     assert "KL divergence" in str(result) and "KL divergence" in result._repr_html_()
     assert compared()[3].kl is None
+
+
+def test_compares_a_model_with_a_constant_operand():
+    inputs, x = keras.Input((4,)), normal(32, 4)
+    model = keras.Model(inputs, keras.layers.Dense(4)(inputs) + np.float32([0.3, -1.1, 2.7, 0.9]))
+    quantized = tfquant.quantize(model, x)
+    assert tfquant.compare(model, quantized, x).sqnr == pytest.approx(sqnr(model(x), quantized(x)), abs=0.01)

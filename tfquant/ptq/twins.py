@@ -10,6 +10,7 @@ from tfquant import _internals
 from tfquant.errors import TfquantError
 from tfquant.graph import Graph, Node, Tensor, prepare, quantizers_in
 from tfquant.layers import Quantizer, QuantizeWrapper, Smoothing, intercept
+from tfquant.layers.operands import WithConstant
 from tfquant.recipe import Recipe
 
 
@@ -75,7 +76,7 @@ def _match(graph: Graph, float_graph: Graph) -> dict[Node, Node]:
     by_name, twins = {node.name: node for node in float_graph.nodes}, {}
     for node in graph.nodes:
         layer = node.layer.layer if isinstance(node.layer, QuantizeWrapper) else node.layer
-        if isinstance(layer, Quantizer | Smoothing) or not layer.weights:
+        if isinstance(layer, Quantizer | Smoothing | WithConstant) or not layer.weights:
             continue
         twin = by_name.get(node.name)
         if twin is None or _shapes(twin.layer) != _shapes(layer):
