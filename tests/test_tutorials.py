@@ -38,7 +38,7 @@ def test_qat(tmp_path):
 def test_debugging_leads_from_a_bad_model_to_a_good_one(tmp_path):
     scores = {title.removesuffix("accuracy").strip(): x for title, x in run("debug_accuracy.py", tmp_path).items()}
     assert scores["4 bits everywhere"] < scores["float"] - 5
-    assert min(scores["third suggestions"], scores["search"]) > scores["float"] - 2
+    assert min(scores["fourth suggestions"], scores["search"]) > scores["float"] - 2
     assert {path.name for path in tmp_path.iterdir()} == {"report.html", "recipe.json"}
 
 

@@ -46,7 +46,7 @@ stages = {"4 bits everywhere": result}
 
 print("\n3. Take the suggestions. Once the worst causes are gone, the next ones show.\n")
 recipe = naive
-for attempt in ("first", "second", "third"):
+for attempt in ("first", "second", "third", "fourth"):
     print(*result.suggestions, sep="\n")
     recipe = recipe.with_rules(*result.suggestions)
     result = tfquant.compare(model, tfquant.quantize(model, calibration, recipe), images, labels)
