@@ -31,6 +31,8 @@ def round_constant(node: Node, roles: Roles) -> Roles:
     (x,) = node.inputs
     node.layer, node.args, node.kwargs = WithConstant(kind, values.shape, dtype=x.dtype), (x,), {}
     node.layer.constant.assign(values)
-    format = f"int{max(activation.format.bits, 8)}_narrow"
+    bits = max(activation.format.bits, 8)
+    # Anchors are all positive, so a symmetric grid would waste one bit.
+    format = "uint8" if activation.zero_point and bits == 8 else f"int{bits}_narrow"
     settings = {"format": format, "scale": activation.scale, "granularity": "tensor", "calibration": "minmax"}
     return {**roles, "weight": complete(settings, "weight")}

@@ -179,6 +179,10 @@ class Lowering:
         for x in op.inputs:
             if x.values is not None:
                 stored[x] = self._stored(x, dtype)
+                if not stored[x] and dtype == "int8" and (weight := self._weight(x)) and not weight.axes:
+                    stored[x] = self._convert(
+                        x, QuantizedType(dtype, weight.scale.item(), int(weight.zero_point.item()))
+                    )
                 if not stored[x] and x.values.size == 1 and np.isfinite(x.values).all():
                     scale = np.float32(abs(x.values.item()) or 1) / np.iinfo(dtype).max
                     stored[x] = self._convert(x, QuantizedType(dtype, float(scale), 0))

@@ -30,8 +30,9 @@ def check_format(rounding: Rounding) -> None:
         fits = format.name in ("int8", "uint8") or (format.name == "int16" and is_symmetric)
         has = "activations are int8, uint8, or int16 without a zero point, with a stored scale"
     elif role == "weight":
-        most_bits = 16 if isinstance(getattr(rounding.node.layer, "layer", None), WithConstant) else 8
-        fits = format.bits <= most_bits and (grid.is_grouped or (is_symmetric and format.min < 0))
+        is_operand = isinstance(getattr(rounding.node.layer, "layer", None), WithConstant)
+        is_kernel = format.bits <= 8 and (grid.is_grouped or (is_symmetric and format.min < 0))
+        fits = is_kernel or (is_operand and format.name in ("uint8", "int16_narrow"))
         has = "weights are signed integers of at most 8 bits, with a stored scale and, but for groups, no zero point"
     else:
         fits, has = True, "biases are integers"
