@@ -249,3 +249,19 @@ def test_structure(export, build):
     model, data = build()
     _, report = export(tfquant.quantize(as_if_trained(model), data), data=data)
     assert min(gap.sqnr for gap in report.gaps.values()) > 35
+
+
+@pytest.mark.parametrize(
+    ("shape", "make"),
+    [
+        ((128,), lambda: [layers.Dense(128, "relu")]),
+        ((3, 128), lambda: [layers.Dense(128, "relu6")]),
+        ((4, 4, 64), lambda: [layers.Conv2D(32, 3, activation="relu")]),
+        ((128,), lambda: [layers.Dense(128), layers.BatchNormalization(), layers.ReLU()]),
+        ((128,), lambda: [layers.Dense(128), layers.LayerNormalization(), layers.ReLU()]),
+    ],
+)
+def test_a_large_float_kernel_with_a_zero_bias_keeps_its_relu(tmp_path, shape, make):
+    model, x = keras.Sequential([keras.Input(shape), *make()]), normal(4, *shape)
+    path = tfquant.export(model, tmp_path / "model.tflite", x).path
+    np.testing.assert_allclose(tfquant.run(path, x), model(x), atol=1e-4)

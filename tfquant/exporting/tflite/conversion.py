@@ -13,6 +13,7 @@ from tfquant.exporting.source import Rounding, Source
 from tfquant.exporting.substitutes import SUBSTITUTES, made_by
 from tfquant.exporting.tflite.editor import Op, Subgraph
 from tfquant.exporting.tflite.flatbuffer import read
+from tfquant.loading.graph_def import GraphDef, node_of
 
 MARKER = "Print"
 """Stands for an activation's quantizer. It has a side effect, so the converter neither moves nor folds it."""
@@ -42,13 +43,13 @@ def convert(source: Source, batch_size: int | None) -> tuple[list[Subgraph], dic
     arrays = [weight.values if isinstance(weight, Rounding) else weight for weight in frozen.weights.values()]
     specs = [*source.signature(batch_size), *(tf.TensorSpec(x.shape, x.dtype) for x in map(np.asarray, arrays))]
     ports = list(map(tf.TensorSpec.from_spec, specs, [*frozen.inputs, *frozen.weights]))
-    outputs = set(frozen.outputs)
+    unrounded = {*frozen.outputs, *_after_zero_sums(frozen.graph_def)}
     for node in frozen.graph_def.node:
         if node.op == "EnsureShape":
             node.op = "Identity"
             del node.attr["shape"]
         # An output loses its name to "Identity". This way a marker's does, and not that of the last layer.
-        if f"{node.name}:0" in outputs:
+        if f"{node.name}:0" in unrounded:
             node.op, node.attr["message"].s = MARKER, b"0"
             node.attr["U"].list.SetInParent()
     try:
@@ -82,6 +83,25 @@ def convert(source: Source, batch_size: int | None) -> tuple[list[Subgraph], dic
     for subgraph in subgraphs:
         subgraph.rewrite(lambda op: op.inputs[0] if op.kind == MARKER and op not in markers else None)
     return subgraphs, markers
+
+
+def _after_zero_sums(graph_def: GraphDef) -> list[str]:
+    """Makes room for a marker between a sum with zeros and its ReLU, which the converter would drop together."""
+    nodes, places = {node.name: node for node in graph_def.node}, []
+
+    def is_zero(tensor: str) -> bool:
+        node = nodes[node_of(tensor)]
+        if node.op == "Identity":
+            return is_zero(node.input[0])
+        return node.op == "Const" and not tf.make_ndarray(node.attr["value"].tensor).any()
+
+    for relu in (node for node in nodes.values() if node.op in ("Relu", "Relu6")):
+        if (total := nodes[node_of(relu.input[0])]).op in ("AddV2", "BiasAdd") and any(map(is_zero, total.input)):
+            place = graph_def.node.add(name=f"{relu.name}_input", op="Identity", input=relu.input)
+            place.attr["T"].CopyFrom(relu.attr["T"])
+            relu.input[0] = place.name
+            places.append(f"{place.name}:0")
+    return places
 
 
 def _marker(x: tf.Tensor, number: int, *others: tf.Tensor) -> tf.Tensor:
