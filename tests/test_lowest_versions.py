@@ -9,10 +9,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 
-# Between them, these use every dependency.
+# Between them, these use every dependency. The stored files are left out: Keras cannot read those of a later Keras.
 TESTS = [
     "tests/test_cli.py",
-    "tests/stored",
     "tests/exporting/test_onnx.py",
     "tests/exporting/test_tflite.py",
     "tests/exporting/test_float8.py",

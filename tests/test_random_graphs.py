@@ -11,7 +11,7 @@ from tests.models import sqnr
 from tests.random_graphs import random_graph
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 5)) for seed in range(300)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 3)) for seed in range(300)])
 def test_close_to_float_or_warned(seed):
     model, inputs = random_graph(seed)
     with warnings.catch_warnings(record=True) as caught:

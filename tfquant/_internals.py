@@ -154,7 +154,7 @@ def tflite_from_graph(graph_def: tf.compat.v1.GraphDef, inputs: list[tf.TensorSp
     from tensorflow.lite.python.convert import convert_graphdef
 
     named = [tf.TensorSpec(None, name=name) for name in outputs]
-    # Without the update, a loop collects its results with slices of changing size, which TFLite Micro gets wrong.
+    # Without the update, a loop collects its results with slices of changing size, which static runtimes get wrong.
     options = {"allow_custom_ops": True, "enable_dynamic_update_slice": True}
     return convert_graphdef(graph_def, inputs, named, target_ops={tf.lite.OpsSet.TFLITE_BUILTINS}, **options)
 

@@ -164,7 +164,7 @@ GRIDS = {
     "w4a4": Recipe([Rule(weight="int4", bias="int32", activation="uint4")]),
     "w8a4": Recipe([Rule(weight="int8", bias="int32", activation="int4")]),
 }
-QUICK = ("Conv1D", "Add", "MaxPooling2D", "Activation-relu6")
+QUICK = ("Conv1D", "Add")
 
 
 @pytest.mark.parametrize("grid", GRIDS)

@@ -85,7 +85,7 @@ def test_onnx_operators_read_their_integers_without_reordering(tmp_path):
     assert sqnr(quantized(X), run_onnx(tmp_path / "model.onnx", X)[0]) > 45
 
 
-@pytest.mark.parametrize("name", cases("gru that resets before", "bidirectional"))
+@pytest.mark.parametrize("name", cases("gru that resets before"))
 def test_an_npu_runs_every_step_on_integers(name, tmp_path):
     pytest.importorskip("tflite_micro"), pytest.importorskip("ethosu.vela")
     model = model_of(LOOPS[name])

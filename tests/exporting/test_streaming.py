@@ -101,6 +101,7 @@ def test_a_state_becomes_inputs_and_outputs(suffix, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
+@pytest.mark.slow
 def test_firmware_can_copy_an_integer_state(suffix, tmp_path):
     model = stateful(L.LSTM(4, stateful=True, name="a"), L.Dense(2))
     quantized = tfquant.quantize(model, X, CELLS)

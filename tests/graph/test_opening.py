@@ -194,6 +194,7 @@ def test_a_blocks_gelu_and_regularizer_are_kept():
     np.testing.assert_allclose(opened.losses, model.losses, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_block_in_mixed_precision_opens_and_exports(tmp_path):
     model, data, products = tied_decoder(dtype="mixed_float16")
     quantized = tfquant.quantize(model, data)

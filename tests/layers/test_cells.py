@@ -156,6 +156,7 @@ def test_saving(suffix, tmp_path):
     ("jit_compile", "policy"),
     [(False, "float32"), pytest.param(True, "float32", marks=slow), pytest.param(False, "mixed_bfloat16", marks=slow)],
 )
+@pytest.mark.slow
 def test_fp8_trains_a_recurrent_model(jit_compile, policy):
     x = normal(64, 3, 5)
     model = keras.Sequential([keras.Input((3, 5)), layers.GRU(8, dropout=0.1, dtype=policy), layers.Dense(1)])

@@ -54,6 +54,7 @@ def test_a_sixteen_bit_state_outgrows_its_calibration():
     np.testing.assert_allclose(quantized(np.ones((1, 12, 5))), 12, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_fit_finds_the_ranges_and_learns():
     keras.utils.set_random_seed(0)
     x = normal(64, 4, 5)

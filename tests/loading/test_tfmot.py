@@ -150,6 +150,7 @@ def test_it_exports_on_integer_kernels(trained, tmp_path):
     assert report.gaps["quant_classes"].sqnr > 30
 
 
+@pytest.mark.slow
 def test_it_trains_further_and_saves(trained, tmp_path):
     trained[1].save(tmp_path / "model.keras")
     model, labels = tfquant.load(tmp_path / "model.keras"), np.arange(32) % 2

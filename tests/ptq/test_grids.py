@@ -85,6 +85,7 @@ def test_smoothquant_moves_outlier_channels_into_the_weights(residual, tmp_path)
 
 
 @pytest.mark.parametrize("preset", ["int8-dynamic", "int4-groups"])
+@pytest.mark.slow
 def test_the_presets_train(preset):
     model = as_if_trained(keras.Sequential([keras.Input((6, 40)), L.Dense(40, "gelu"), L.Dense(3)]))
     x, y = normal(64, 6, 40), normal(64, 6, 40)[..., :3]

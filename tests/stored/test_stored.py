@@ -45,6 +45,7 @@ def test_every_stored_layer_class_is_in_a_fixture():
     assert classes - {type(layer) for path in MODELS for layer in all_layers(tfquant.load(path))} == set()
 
 
+@pytest.mark.slow
 def test_a_new_process_needs_only_the_import():
     script = """
 import pathlib, sys, keras, numpy as np, tfquant

@@ -102,3 +102,12 @@ def test_distillation_knows_probabilities_from_logits(tail):
     p, q = (np.concatenate([each, 1 - each], -1) if each.shape[-1] == 1 else each for each in (p, q))
     expected = (p * np.log(p / q)).sum(-1).mean()
     assert trainer.fit(X, batch_size=128, verbose=0).history["loss"][0] == pytest.approx(expected, rel=0.02)
+
+
+def test_distillation_without_a_loss_has_no_dropout():
+    model = keras.Sequential([keras.Input((4,)), L.Dense(16), L.Dropout(0.5, name="dropout"), L.Dense(2)])
+    quantized = tfquant.quantize(model, X)
+    trainer = tfquant.distill(quantized, model)
+    trainer.compile(keras.optimizers.SGD(0.0))
+    assert trainer.train_on_batch(X) < 1e-2 * np.mean(np.square(model(X)))
+    assert quantized.get_layer("dropout").rate == 0.5

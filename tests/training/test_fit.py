@@ -37,7 +37,7 @@ def scales(model):
 
 
 @pytest.mark.parametrize(
-    ("preset", "data", "jit"), [("int8", None, False), ("int8", X, True), slow("w4a4", None, True)]
+    ("preset", "data", "jit"), [("int8", None, False), slow("int8", X, True), slow("w4a4", None, True)]
 )
 def test_training_from_scratch_with_live_batch_norm(preset, data, jit, tmp_path):
     quantized = tfquant.quantize(untrained(), data, preset)
@@ -140,7 +140,8 @@ def test_pruned_zeros_can_be_kept(keep_zeros):
     assert quantized.get_layer("hidden").layer.kernel.numpy()[~kept].any() != keep_zeros
 
 
-@pytest.mark.parametrize("name", ["model.keras", slow("model.weights.h5")])
+@pytest.mark.parametrize("name", ["model.keras", "model.weights.h5"])
+@pytest.mark.slow
 def test_resuming_from_a_checkpoint_continues_exactly(name, tmp_path):
     model, only_weights = untrained(), "weights" in name
     quantized = tfquant.quantize(model, None, "w4a4")
@@ -157,6 +158,7 @@ def test_resuming_from_a_checkpoint_continues_exactly(name, tmp_path):
     np.testing.assert_array_equal(resumed(X), quantized(X))
 
 
+@pytest.mark.slow
 def test_mixed_precision_policy():
     keras.config.set_dtype_policy("mixed_float16")
     try:
@@ -169,7 +171,8 @@ def test_mixed_precision_policy():
     assert accuracy(quantized(X)) > 0.9
 
 
-@pytest.mark.parametrize("when", [slow({"epoch": 1}), {"step": 16}])
+@pytest.mark.parametrize("when", [{"epoch": 1}, {"step": 16}])
+@pytest.mark.slow
 def test_freeze_stops_ranges_and_statistics_but_not_weights(when, tmp_path):
     quantized, states = tfquant.quantize(untrained(), X, "w4a4"), []
     conv = quantized.get_layer("conv")

@@ -1,5 +1,7 @@
 """Training a quantized model towards a teacher's outputs."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -53,7 +55,9 @@ class _Distillation(Preprocessing, keras.Model):
         self.built = True
 
     def call(self, x: Any, training: bool | None = None) -> Any:
-        return self.student(x, training=training)
+        # Dropout keeps a model from learning its labels by heart. Without labels it only hides the teacher.
+        with _without_dropout(self.student) if self.loss is None else contextlib.nullcontext():
+            return self.student(x, training=training)
 
     def compute_loss(
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None, training: bool = True
@@ -85,6 +89,18 @@ class _Distillation(Preprocessing, keras.Model):
         wanted, actual = (tf.nn.log_softmax(_logits(y) / self.temperature) for y in (target, output))
         # The square keeps the gradient's size the same at any temperature.
         return self.temperature**2 * tf.reduce_mean(tf.reduce_sum(tf.exp(wanted) * (wanted - actual), -1))
+
+
+@contextlib.contextmanager
+def _without_dropout(model: keras.Model) -> Iterator[None]:
+    rates = {layer: layer.rate for layer in _internals.all_layers(model) if isinstance(layer, keras.layers.Dropout)}
+    for layer in rates:
+        layer.rate = 0.0
+    try:
+        yield
+    finally:
+        for layer, rate in rates.items():
+            layer.rate = rate
 
 
 def _ends_in_softmax(model: keras.Model) -> bool:
