@@ -15,7 +15,6 @@ FAMILIES = ["matmul", "multiply", "sigmoid", "tanh"]
 EXACT = Recipe([Rule(layer=FAMILIES, input="float32_ftz", gradient="float32_ftz")])
 STOCHASTIC = {"format": "float8_e5m2", "rounding": "stochastic"}
 X = normal(4, 3, 5)
-slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore:.*was passed an input with a mask")
 
 
@@ -152,10 +151,7 @@ def test_saving(suffix, tmp_path):
     assert np.abs(loaded(X) - model(X)).max() > 1e-3
 
 
-@pytest.mark.parametrize(
-    ("jit_compile", "policy"),
-    [(False, "float32"), pytest.param(True, "float32", marks=slow), pytest.param(False, "mixed_bfloat16", marks=slow)],
-)
+@pytest.mark.parametrize(("jit_compile", "policy"), [(False, "float32"), (True, "float32"), (False, "mixed_bfloat16")])
 @pytest.mark.slow
 def test_fp8_trains_a_recurrent_model(jit_compile, policy):
     x = normal(64, 3, 5)
