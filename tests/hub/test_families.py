@@ -12,7 +12,7 @@ from tests.models import sqnr
 from tfquant import QuantizeWrapper
 from tfquant._internals import all_layers
 
-FAST = [("distilbert", "int8-dynamic"), ("llama", "int4-groups"), ("whisper", "int8-dynamic")]
+FAST = [("distilbert", "int8-dynamic"), ("llama", "int4-groups")]
 SLOW = [
     *((family, "int8-dynamic") for family in FAMILIES),
     *((family, preset) for family in ("bert", "gpt2", "gemma", "t5", "vit") for preset in ("int4-groups", "int8")),

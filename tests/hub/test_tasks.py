@@ -51,7 +51,7 @@ def language_model():
     return lively(model)
 
 
-@pytest.mark.parametrize("build", [text_classifier, image_classifier])
+@pytest.mark.parametrize("build", [pytest.param(text_classifier, marks=pytest.mark.slow), image_classifier])
 def test_a_classifier_takes_raw_data_everywhere(build, tmp_path):
     task, raw = build()
     labels, expected = np.arange(24) % 2, task.predict(raw, verbose=0)
@@ -76,6 +76,7 @@ def test_a_classifier_takes_raw_data_everywhere(build, tmp_path):
     assert min(gap.sqnr for gap in report.gaps.values()) > 35
 
 
+@pytest.mark.slow
 def test_calibration_and_distillation_take_strings():
     task, raw = text_classifier()
     quantized = tfquant.quantize(task, recipe="w8a16")
@@ -96,6 +97,7 @@ def test_tokens_pass_the_preprocessor_by_and_other_data_is_refused():
         quantized.generate("the film")
 
 
+@pytest.mark.slow
 def test_fine_weights_generate_what_the_float_model_does(tmp_path):
     model, prompts = language_model(), ["ab c", "d", "e f g"]
     tfquant.quantize(model, prompts, FINE).save(tmp_path / "model.h5")
