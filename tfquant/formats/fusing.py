@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfquant._internals import call_traced
+from tfquant.formats.base import Format
 
 
 def fuse(function: Callable[..., Any], *, any_size: bool = False, compile: bool = True) -> Callable[..., Any]:
@@ -19,7 +20,7 @@ def fuse(function: Callable[..., Any], *, any_size: bool = False, compile: bool 
     def fused(*arguments: Any) -> Any:
         tensors, signature = [], []
         for argument in arguments:
-            if not (argument is None or isinstance(argument, str | bool) or dataclasses.is_dataclass(argument)):
+            if not (isinstance(argument, str | bool | Format | None) or dataclasses.is_dataclass(argument)):
                 tensors.append(tensor := tf.convert_to_tensor(argument))
                 shape = None if tensor.shape.rank is None else tuple(None if any_size else n for n in tensor.shape)
                 argument = (shape, tensor.dtype)
