@@ -71,6 +71,7 @@ nav:
       - glossary.md
       - benchmarks.md
       - docker.md
+      - CHANGELOG.md
   - Develop:
       - CONTRIBUTING.md
       - architecture.md

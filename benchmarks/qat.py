@@ -1,4 +1,4 @@
-"""Top-1 of the exported file after quantization-aware training: Adam with cosine decay, batch 128."""
+"""Top-1 of the exported file after quantization-aware training: Adam with cosine decay, batch 64."""
 
 import sys
 import tempfile
@@ -15,15 +15,15 @@ import tfquant
 sys.path.append(str(Path(__file__).parents[1] / "tutorials"))
 from digits import load_digits
 
-RUNS = ("int8", "w4a4", "w4a4-distill", "tfmot")
-# Eight bits need only a nudge; four have more to make up.
-LEARNING_RATES = {"int8": 1e-4, "tfmot": 1e-4, "w4a4": 1e-3, "w4a4-distill": 1e-3}
+# Eight bits need only a nudge; fewer have more to make up.
+LEARNING_RATES = {"int8": 1e-4, "tfmot": 1e-4, "w4a4": 1e-3, "w2a4": 1e-3, "w4a4-distill": 1e-3}
+BATCH_SIZE = 64
 
 
 def fit(model: Any, train: tuple[np.ndarray, np.ndarray], rate: float, epochs: int, library: Any = keras) -> None:
-    schedule = library.optimizers.schedules.CosineDecay(rate, epochs * len(train[0]) // 128)
+    schedule = library.optimizers.schedules.CosineDecay(rate, epochs * len(train[0]) // BATCH_SIZE)
     model.compile(library.optimizers.Adam(schedule), library.losses.SparseCategoricalCrossentropy(from_logits=True))
-    model.fit(*train, batch_size=128, epochs=epochs, verbose=0)
+    model.fit(*train, batch_size=BATCH_SIZE, epochs=epochs, verbose=0)
 
 
 def score(model: Any, case: Case) -> str:
@@ -52,8 +52,8 @@ def measure(case: Case, train: tuple[np.ndarray, np.ndarray], runs: list[str], e
 if __name__ == "__main__":
     parser = parser_for(__doc__)
     parser.add_argument("--train", required=True, help="a folder of IDX files: the cases' training set")
-    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
-    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--runs", nargs="+", choices=LEARNING_RATES, default=["int8", "tfmot", "w4a4", "w2a4"])
+    parser.add_argument("--epochs", type=int, default=4)
     arguments = parser.parse_args()
     images, labels = load_digits(arguments.train)[0]
     columns = {}

@@ -1,4 +1,4 @@
-"""For MkDocs: the README and CONTRIBUTING.md lie outside `docs/`, and join the site here."""
+"""For MkDocs: the README, CHANGELOG.md and CONTRIBUTING.md lie outside `docs/`, and join the site here."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    for name in ("README.md", "CONTRIBUTING.md"):
+    for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md"):
         text = (ROOT / name).read_text(encoding="utf-8").replace("](docs/", "](")
         files.append(File.generated(config, name, content=text))
     return files

@@ -56,7 +56,7 @@ def state():
         "random": (random.getstate(), np.random.get_state()[1].tobytes()),
         "numpy": (np.geterr(), np.get_printoptions()),
         "keras": (keras.config.dtype_policy().name, tf.config.functions_run_eagerly()),
-        "others' objects": [name for name in keras.saving.get_custom_objects() if not name.startswith("tfquant>")],
+        "others' objects": [x for x in keras.saving.get_custom_objects().values() if "tfquant" not in x.__module__],
         "heavy imports": {"tf_keras", "tensorflow_model_optimization", "tf2onnx", "onnxruntime"} & set(sys.modules),
     }
 

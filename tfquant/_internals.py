@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.applications.convnext import LayerScale, StochasticDepth
 from keras.src.applications.inception_resnet_v2 import CustomScaleLayer
@@ -256,6 +257,17 @@ def keras2_from_metadata(config: str, input_specs: str, custom_objects: dict[str
 
 def has_keras2_mask(tensor: Any) -> bool:
     return getattr(tensor, "_keras_mask", None) is not None
+
+
+def current_value(variable: keras.Variable) -> np.ndarray:
+    """What a variable holds now, even while a function is being traced or a scope stands in for it."""
+    with tf.init_scope():
+        return variable._value.numpy()
+
+
+def learning_rate_schedule(optimizer: keras.Optimizer) -> keras.optimizers.schedules.LearningRateSchedule | None:
+    rate = getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
+    return rate if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule) else None
 
 
 def autocasts(variable: keras.Variable) -> bool:

@@ -43,16 +43,6 @@ def test_values_and_gradients(name, scale, expected):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_learned_scale_gets_the_gradient_of_lsq(fused):
-    def run(x, scale):
-        return straight_through(x, Integer(3), "nearest_even", scale=scale, learn_scale=True, fused=fused)
-
-    # Inside the range it is round(x/s) - x/s, and outside it the limit.
-    y, for_x, for_scale = gradients(run, [[0.625, -1.5], [5, -9]], [0.5, 2], upstream=[[1, 2], [3, 4]])
-    assert (y, for_x, for_scale) == ([[0.5, -2], [1.5, -8]], [[1, 2], [0, 0]], [-0.25 + 3 * 3, 2 * -0.25 + 4 * -4])
-
-
-@pytest.mark.parametrize("fused", [False, True])
 def test_a_zero_point_moves_the_range(fused):
     def run(x):
         options = {"scale": tf.constant(0.5), "zero_point": tf.constant(1.0), "fused": fused}

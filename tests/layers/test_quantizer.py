@@ -15,7 +15,7 @@ from tfquant.recipe import complete
 
 
 def on_grid(precision, scale, zero_point=None, **options):
-    quantizer = Quantizer(precision, track=False, **options)
+    quantizer = Quantizer(precision, **options)
     quantizer.build((None,))
     quantizer.set_grid(scale, zero_point)
     return quantizer
@@ -57,7 +57,20 @@ def test_gradients_are_clipped_and_the_scale_learns_as_in_lsq():
         y = tf.reduce_sum(quantizer(x, training=True))
     for_x, for_gain = tape.gradient(y, [x, quantizer.log_gain])
     assert for_x.numpy().tolist() == [0, 1, 1, 0]
-    assert float(for_gain) == pytest.approx(-0.5 + (0 - 0.1) + (0.5 - 0.7) + 1)
+    assert float(for_gain) == pytest.approx((-0.5 + (0 - 0.1) + (0.5 - 0.7) + 1) / (1 + 1**2), rel=1e-4)
+
+
+def test_each_scale_of_a_weight_gets_its_own_gradient():
+    quantizer = Quantizer({"format": "int3", "update": "learned"}, role="weight", axes=[-1])
+    x, scale = tf.constant([[0.625, -1.5], [5, -10]]), np.float32([[0.5, 2]])
+    quantizer.build(x.shape)
+    quantizer.set_grid(scale)
+    with tf.GradientTape() as tape:
+        y = quantizer(x)
+    # Inside the range it is round(x/s) - x/s, and outside it the limit.
+    lsq = np.float32([-0.25 + 3 * 3, 2 * -0.25 + 4 * -4])
+    found = tape.gradient(y, quantizer.log_gain, tf.constant([[1.0, 2], [3, 4]]))
+    np.testing.assert_allclose(found, lsq * scale / (1 + (4.5 * scale) ** 2), rtol=1e-4)
 
 
 def test_a_learned_power_of_two_stays_one():

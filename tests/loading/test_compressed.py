@@ -33,7 +33,7 @@ def test_a_pruned_model_keeps_its_zeros(tmp_path, suffix):
             mask.assign(np.resize(np.float32([0, 1]), mask.shape))
     if suffix:
         old.save(tmp_path / f"pruned.{suffix}")
-    with pytest.warns(TfquantWarning, match="keep_zeros") as caught:
+    with pytest.warns(TfquantWarning, match="pruned weights are zero") as caught:
         model = tfquant.load(tmp_path / f"pruned.{suffix}" if suffix else old)
     assert len(caught) == 1
     np.testing.assert_allclose(model(X), old(X), atol=1e-5)

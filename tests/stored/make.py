@@ -1,5 +1,6 @@
 """Writes the fixtures of the current format version, once: python -m tests.stored.make"""
 
+import json
 from pathlib import Path
 
 import keras
@@ -12,6 +13,7 @@ import tfquant
 from tests.models import as_if_trained, normal, small_cnn
 from tfquant import Recipe, Rule
 from tfquant.layers.base import FORMAT_VERSION
+from tfquant.recipe.presets import PRESETS
 
 RECIPE = Recipe.preset("w4a4").with_rules(Rule(name="depth*", weight={"format": "uint5", "granularity": "tensor"}))
 
@@ -93,3 +95,5 @@ if __name__ == "__main__":
         arrays |= {f"{name} inputs": inputs[:4], f"{name} outputs": quantized(inputs[:4])}
     np.savez_compressed(folder / "outputs.npz", **arrays)
     RECIPE.save(folder / "recipe.json")
+    presets = {name: json.loads(Recipe.preset(name).to_json()) for name in PRESETS}
+    (folder / "presets.json").write_text(json.dumps(presets))

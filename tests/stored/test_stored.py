@@ -1,5 +1,6 @@
 """Files of every format version open, whole, and compute what they did."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -36,6 +37,27 @@ def test_recipes_keep_their_meaning_and_models_still_export(folder, tmp_path):
     assert recipe.rules[-1] == tfquant.Rule(name="depth*", weight={"format": "uint5", "granularity": "tensor"})
     report = tfquant.export(model, tmp_path / "model.onnx")
     assert sqnr(stored(model, "outputs"), run_onnx(report.path, stored(model, "inputs"))[0]) > 45
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_recipe_that_names_a_preset_means_what_it_did(version):
+    """So a change of a preset needs a new format version, and a line in recipe/migration.py."""
+    for name, spelled_out in json.loads((VERSIONS[version - 1] / "presets.json").read_text()).items():
+        named = tfquant.Recipe.from_json(json.dumps({"format_version": version, "preset": name}))
+        assert named.replace(keep_zeros=spelled_out["keep_zeros"]) == tfquant.Recipe.from_json(json.dumps(spelled_out))
+
+
+@pytest.mark.parametrize("name", ["version1/int8.h5", "version1/w4a4.keras", "version2/cell.keras", "version2/int8.h5"])
+def test_older_models_go_on_training_beyond_their_ranges(name, tmp_path):
+    path = Path(__file__).parent / name
+    model, x, y = tfquant.load(path), stored(path, "inputs"), stored(path, "outputs")
+    y = y + 3 * np.abs(y).max() if "cell" not in name else -y
+    before = np.square(model(x) - y).mean()
+    model.compile(keras.optimizers.Adam(0.02), "mse")
+    model.fit(np.repeat(x, 200, 0), np.repeat(y, 200, 0), batch_size=4, verbose=0)
+    assert np.square(model(x) - y).mean() < before / 10
+    model.save(tmp_path / "again.keras")
+    np.testing.assert_array_equal(tfquant.load(tmp_path / "again.keras")(x), model(x))
 
 
 def test_every_stored_layer_class_is_in_a_fixture():

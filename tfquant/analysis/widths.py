@@ -88,7 +88,7 @@ def _noise_at(
     trials = {}
     for wrapper in wrappers:
         weight = {**wrapper.weight_precision.to_dict(), "format": weight_format(bits, wrapper.weight_precision)}
-        trial = trials[wrapper] = QuantizeWrapper(wrapper.layer, weight, bias=None, norm=wrapper.norm, track=False)
+        trial = trials[wrapper] = QuantizeWrapper(wrapper.layer, weight, bias=None, norm=wrapper.norm)
         trial.build()
         round_weights(trial, {trial: moments[wrapper]} if wrapper in moments else {}, recipe)
 

@@ -10,6 +10,7 @@ from tfquant.graph import Copier, Graph, Node, annotate, quantizers_in, trace
 from tfquant.layers import Quantizer
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike
+from tfquant.model import QuantizedModel
 
 
 def fix_input_output_range(
@@ -32,7 +33,7 @@ def fix_input_output_range(
         FixedQuantizer(num_bits, input_min, input_max, narrow_range),
     )
     _fix(graph, filter(None, outputs), FixedQuantizer(num_bits, output_min, output_max, narrow_range))
-    return graph.to_model()
+    return graph.to_model(QuantizedModel)
 
 
 def remove_input_range(model: ModelLike) -> keras.Model:
@@ -44,7 +45,7 @@ def remove_input_range(model: ModelLike) -> keras.Model:
         if node.kwargs.get("input_scale") in scales:
             del node.kwargs["input_scale"]
     graph.rewrite(lambda node: [node.inputs[0]] * len(node.outputs) if node in rounders else None)
-    return _keeping_record(graph, [node.layer for node in rounders]).to_model()
+    return _keeping_record(graph, [node.layer for node in rounders]).to_model(QuantizedModel)
 
 
 def _copy_of(model: ModelLike) -> Graph:
@@ -64,7 +65,7 @@ def _input_rounders(graph: Graph) -> list[Node]:
 def _fix(graph: Graph, quantizers: Iterable[Quantizer], wanted: FixedQuantizer) -> None:
     range = range_for(wanted)
     for old in set(quantizers):
-        changes = {"precision": range.settings(), "fixed_range": None, "track": False}
+        changes = {"precision": range.settings(), "fixed_range": None}
         new = Quantizer.from_config(old.get_config() | changes)
         new.build(())
         new.set_grid(range.scale.item(), range.zero_point.item())

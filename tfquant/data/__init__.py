@@ -2,4 +2,4 @@
 
 from tfquant.data.batches import Batch, batches, generated_batch, input_names
 from tfquant.data.files import read_data
-from tfquant.data.sources import Data, Nested, peek
+from tfquant.data.sources import Data, Nested, is_array, peek

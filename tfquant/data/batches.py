@@ -44,7 +44,7 @@ def batches(
         data = read_data(data, inputs, input_names(inputs))
     source, ends = elements(data, len(specs), steps)
     pieces = _counted((_conform(element, inputs) for element in source), ends or steps is not None)
-    stream = _regroup(pieces, batch_size or specs[0].shape[0])
+    stream = regroup(pieces, batch_size or specs[0].shape[0])
     for batch in itertools.islice(stream, steps if isinstance(source, list) else None):
         arrays = zip(batch.inputs, specs, input_names(inputs), strict=True)
         yield Batch([_cast(x, spec.dtype, name) for x, spec, name in arrays], batch.labels)
@@ -138,7 +138,8 @@ def _counted(pieces: Iterable[Batch], ends: bool) -> Iterator[Batch]:
         raise TfquantError("The data is empty. Pass at least one sample; a generator can be used only once.")
 
 
-def _regroup(pieces: Iterable[Batch], batch_size: int | None) -> Iterator[Batch]:
+def regroup(pieces: Iterable[Batch], batch_size: int | None) -> Iterator[Batch]:
+    """The same rows in batches of `batch_size`, or of a size that suits them. A change of shape ends a batch."""
     for shapes, alike in itertools.groupby(pieces, lambda piece: [x.shape[1:] for x in piece.inputs]):
         size = batch_size or min(max(_VALUES_PER_BATCH // max(sum(map(math.prod, shapes)), 1), 1), _LARGEST_BATCH)
         parts, room = [], size

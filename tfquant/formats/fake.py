@@ -63,34 +63,34 @@ def straight_through(
     scale: tf.Tensor | None = None,
     zero_point: tf.Tensor | None = None,
     seed: tf.Tensor | None = None,
-    learn_scale: bool = False,
     passes: str = "inside",
     fused: bool = False,
 ) -> tf.Tensor:
-    """`round_to_grid` with the clipped straight-through gradient, and with LSQ's gradient for a learned scale.
+    """`round_to_grid` with the clipped straight-through gradient. The scale gets none.
 
-    The gradient `passes` "inside" the range, "everywhere", or as a "relu"'s does, if the range starts at zero.
+    The gradient `passes` "inside" the range; up to "half a step" beyond it; "everywhere"; as a "relu"'s does, if
+    the range starts at zero; or "inwards", which is inside and wherever it draws a clipped value back.
     `fused` makes each direction one pass over `x`, at the price of a compilation for each shape.
     """
-    forward, backward = (fuse(round_to_grid), fuse(_gradients)) if fused else (round_to_grid, _gradients)
+    forward = fuse(round_to_grid) if fused else round_to_grid
+    backward = fuse(_clipped_gradient) if fused else _clipped_gradient
     if not may_need_gradient():
         return forward(x, format, rounding, scale, zero_point, seed)
 
+    # A fused function that a tape watches writes out its intermediate values as well.
+    step = None if scale is None else tf.stop_gradient(scale)
+
+    def gradient(x: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
+        if step is None or passes == "everywhere":
+            return upstream
+        return backward(tf.convert_to_tensor(upstream), x, format, step, zero_point, passes)
+
     @tf.custom_gradient
-    def apply(x: tf.Tensor, *learned: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
-        step = learned[0] if learned else scale
-        # A fused function that a tape watches writes out its intermediate values as well.
-        frozen_step = tf.stop_gradient(step) if learned else step
-        y = forward(tf.stop_gradient(x), format, rounding, frozen_step, zero_point, seed)
+    def apply(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        y = forward(tf.stop_gradient(x), format, rounding, step, zero_point, seed)
+        return y, lambda upstream: gradient(x, upstream)
 
-        def gradient(upstream: Any) -> Any:
-            if step is None or (passes == "everywhere" and not learned):
-                return upstream
-            return backward(tf.convert_to_tensor(upstream), x, y if learned else None, format, step, zero_point, passes)
-
-        return y, gradient
-
-    return apply(x, scale) if learn_scale else apply(x)
+    return apply(x)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -125,23 +125,25 @@ def round_to_grid(
     return tf.clip_by_value(steps, format.min - zero_point, format.max - zero_point) * scale
 
 
-def _gradients(
-    upstream: tf.Tensor,
-    x: tf.Tensor,
-    y: tf.Tensor | None,
-    format: Format,
-    scale: tf.Tensor,
-    zero_point: tf.Tensor | None,
-    passes: str,
-) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
+def unclipped(
+    format: Format, scale: tf.Tensor, zero_point: tf.Tensor | None, passes: str
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The least and the greatest value that count as inside the range, for the gradient."""
     offset = 0.0 if zero_point is None else zero_point
-    low, high = (format.min - offset) * scale * _EDGE, (format.max - offset) * scale * _EDGE
-    for_x = tf.where((x > low if passes == "relu" else x >= low) & (x < high), upstream, 0.0)
-    if y is None:
-        return for_x
-    sizes = [1] * (x.shape.rank - scale.shape.rank) + scale.shape.as_list()
-    shared_axes = [axis for axis, size in enumerate(sizes) if size == 1]
-    return for_x, tf.reshape(tf.reduce_sum(upstream * y - for_x * x, shared_axes), scale.shape) / scale
+    margin = 0.5 if passes == "half a step" else 0.0
+    return (format.min - offset - margin) * scale * _EDGE, (format.max - offset + margin) * scale * _EDGE
+
+
+def _clipped_gradient(
+    upstream: tf.Tensor, x: tf.Tensor, format: Format, scale: tf.Tensor, zero_point: tf.Tensor | None, passes: str
+) -> tf.Tensor:
+    low, high = unclipped(format, scale, zero_point, passes)
+    is_above_low = x > low if passes == "relu" else x >= low
+    is_below_high = x <= high
+    if passes == "inwards":
+        is_above_low |= upstream < 0
+        is_below_high |= upstream > 0
+    return tf.where(is_above_low & is_below_high, upstream, 0.0)
 
 
 def _is_large(shape: tf.TensorShape) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfquant.errors import warn
-from tfquant.layers import Quantizer, QuantizeWrapper
+from tfquant.layers import Quantizer, QuantizeWrapper, Smoothing
 from tfquant.layers.carry import carried, join_steps, split_steps
 from tfquant.recipe import Site
 from tfquant.registry import QuantizeConfig, config_for
@@ -49,6 +49,8 @@ class Node:
     """The batch norm that is to be folded in."""
     stays_float: str | None = None
     """Why this call stays float, whatever its layer's config says."""
+    is_untrained: bool = False
+    """Whether placement found that the layer has yet to be trained."""
 
     @property
     def config(self) -> QuantizeConfig:
@@ -110,6 +112,8 @@ class Graph:
     """By layer, what equalization multiplied its output channels by."""
     sqnrs: dict[str, float] = field(default_factory=dict)
     """By output, the SQNR against the float model, as checked after calibration."""
+    repairs: list[dict[str, object]] = field(default_factory=list)
+    """The rules that repairs added to the recipe, as JSON has them."""
     reasons: dict[str, str] = field(default_factory=dict)
     """By layer, why it stays float."""
     origins: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -177,6 +181,10 @@ class Graph:
                 moved.update(zip(outputs, keras.tree.flatten(replacement), strict=True))
         self.outputs = substitute(self.outputs, moved)
 
+    def drop_idle_layers(self) -> None:
+        """Takes out the calls that only keep a place in the Keras model."""
+        self.rewrite(lambda node: node.inputs[0] if isinstance(node.layer, Smoothing) and node.layer.is_idle else None)
+
     def consumers(self) -> dict[Tensor, list[Node | None]]:
         """The nodes that read each tensor. None stands for the model's output."""
         readers: dict[Tensor, list[Node | None]] = defaultdict(list)
@@ -207,7 +215,7 @@ class Graph:
                     values.pop(tensor, None)
         return [values[tensor] for tensor in self.flat_outputs]
 
-    def to_model(self) -> keras.Model:
+    def to_model(self, model_class: type[keras.Model] = keras.Model) -> keras.Model:
         """Replays the graph as a Functional model with the original's input and output names."""
         # Keras names an output after its last layer, and `compile` picks losses by that name.
         producers = {tensor: node for node in self.nodes for tensor in node.outputs}
@@ -226,7 +234,7 @@ class Graph:
             if output and output.layer.name != name:
                 outputs[index] = keras.layers.Identity(name=name, autocast=False)(outputs[index])
         pack = keras.tree.pack_sequence_as
-        return keras.Model(pack(self.inputs, inputs), pack(self.outputs, outputs), name=self.name)
+        return model_class(pack(self.inputs, inputs), pack(self.outputs, outputs), name=self.name)
 
 
 def site_of(layer: keras.Layer, *names: str) -> Site:

@@ -7,11 +7,13 @@ import keras
 from tfquant.graph.annotation import Annotations
 from tfquant.graph.constants import round_constant
 from tfquant.graph.graph import Graph, Node, Tensor, is_float, substitute
+from tfquant.graph.probabilities import mark_probabilities
 from tfquant.graph.ranges import Extent, Range, Use, add_use, make_quantizers, starved_by_sharing
 from tfquant.graph.record import quantizers_in
 from tfquant.graph.recurrent import inner_sites, quantize_cells
 from tfquant.graph.roles import Roles, is_singled_out, right_operand_roles, roles_for
-from tfquant.graph.sites import downstream, input_site, is_untrained, sites_of, untrained_nodes
+from tfquant.graph.sites import input_site, is_untrained, sites_of, untrained_nodes
+from tfquant.graph.sparsity import keeps_zeros
 from tfquant.graph.stretches import float_stretches
 from tfquant.graph.target import TARGETS
 from tfquant.graph.ties import tie_states
@@ -30,7 +32,8 @@ def place_quantizers(graph: Graph, recipe: Recipe, extents: Mapping[Tensor, Exte
     placer = _Placer(graph, recipe, extents or {})
     graph.rewrite(placer.place)
     tie_states(graph, recipe.states, placer.grids.rounders)
-    make_quantizers(graph, calibrated=extents is not None)
+    make_quantizers(graph)
+    mark_probabilities(graph)
     if recipe.rules and not placer.wrappers and not any(quantizers_in(node.layer) for node in graph.nodes):
         names = ", ".join(node.name for node in graph.nodes if node.layer.weights)
         graph.note(
@@ -44,8 +47,7 @@ class _Placer:
         self.sites, self.target = sites_of(graph), TARGETS[recipe.target]
         inner = [each for node, site in self.sites.items() for each in inner_sites(node, site).values()]
         check_all_rules_match(recipe, [*self.sites.values(), *inner, *map(input_site, graph.flat_inputs)])
-        self.untrained = untrained_nodes(graph) | {node for node in graph.nodes if self._is_live(node)}
-        self.unsettled = downstream(graph.nodes, self.untrained)
+        self.untrained = untrained_nodes(graph) | {node for node in graph.nodes if self._liveness(node) is True}
         self.final = {tensor for tensor, readers in graph.consumers().items() if readers == [None]}
         self.fused = {after: node for node, after in graph.followers().items() if self.target.fuses(node, after)}
         self.roles = {node: roles_for(recipe, node, site) for node, site in self.sites.items()}
@@ -117,7 +119,7 @@ class _Placer:
             return x
         key = (x, None if precision.is_integer else precision)
         if key not in self.entries:
-            range = Range(precision, trainable=node.layer.trainable, unsettled=x in self.unsettled)
+            range = Range(precision, trainable=node.layer.trainable)
             self.entries[key] = self._round(x, range, names, x).node
         if wanted:
             self.entries[key].layer.request(wanted)
@@ -125,10 +127,11 @@ class _Placer:
 
     def _wrap(self, node: Node, roles: Roles, source: Node | None) -> None:
         weight, gradient = roles.get("weight"), roles.get("weight_gradient")
-        if not (node.norm or ((weight or gradient) and weights_of(node.layer))):
+        node.is_untrained = node in self.untrained
+        are_sparse = [keeps_zeros(each, self.recipe.keep_zeros) for each in weights_of(node.layer)]
+        if not (node.norm or ((weight or gradient) and are_sparse) or any(are_sparse)):
             return
         if node.layer not in self.wrappers:
-            update = weight.update if weight else "fixed"
             node.layer.name = node.name
             self.wrappers[node.layer] = QuantizeWrapper(
                 node.layer,
@@ -136,10 +139,8 @@ class _Placer:
                 bias=roles.get("bias"),
                 weight_gradient=gradient,
                 norm=node.norm and node.norm.layer,
-                live=self._is_live(node),
-                keep_zeros=self.recipe.keep_zeros,
-                track=update == "tracked" or (node in self.untrained and update != "fixed"),
-                adapt=True,
+                live=self._liveness(node),
+                keep_zeros=are_sparse,
                 trainable=node.layer.trainable or bool(node.norm and node.norm.layer.trainable),
                 name=node.name,
             )
@@ -158,8 +159,6 @@ class _Placer:
         quantizer = Quantizer(None, gradient=precision, sources=[node.names])
         rounded = self.graph.add(quantizer, y, of=node, part="gradient_quantizer")
         self.origins[rounded] = self.origins[y]
-        if y in self.unsettled:
-            self.unsettled.add(rounded)
         return rounded
 
     def _finish(self, node: Node, original: Tensor, y: Tensor, values: list[Tensor], roles: Roles) -> Tensor:
@@ -183,7 +182,7 @@ class _Placer:
                 return y
 
         fixed = kind if isinstance(kind, tuple) else None
-        range = Range(precision, fixed, (producer or node).layer.trainable, original in self.unsettled)
+        range = Range(precision, fixed, (producer or node).layer.trainable)
         if kind == "shared" and sources and not sources[0].fixed:
             range = sources[0]
         use = self._round(y, range, self.origins[y][0], None if kind == "shared" else original)
@@ -218,8 +217,6 @@ class _Placer:
         use = add_use(self.graph, x, range, names, self.extents.get(measured))
         self.grids.add_rounder(use.node)
         self.origins[use.node.outputs[0]] = (names, None)
-        if range.unsettled:
-            self.unsettled.add(use.node.outputs[0])
         return use
 
     def _is_free(self, node: Node) -> bool:
@@ -228,12 +225,13 @@ class _Placer:
         sites = [site, *inner_sites(node, site).values()]
         return bool(precision and precision.is_integer) and not any(is_singled_out(self.recipe, x) for x in sites)
 
-    def _is_live(self, node: Node) -> bool:
-        if node.norm is None or not node.norm.layer.trainable or node.norm.kwargs.get("training") is False:
+    def _liveness(self, node: Node) -> bool | str:
+        """The `live` option of the node's wrapper."""
+        if node.norm is None or node.norm.kwargs.get("training") is False:
             return False
-        return self.recipe.batch_norm == "live" or (
-            self.recipe.batch_norm == "auto" and bool(is_untrained(node.norm.layer))
-        )
+        if self.recipe.batch_norm != "auto":
+            return self.recipe.batch_norm == "live"
+        return True if node.norm.layer.trainable and is_untrained(node.norm.layer) else "auto"
 
     def _note_float(self, node: Node, roles: Roles) -> None:
         """Bare arithmetic between layers is expected to stay float, and needs no warning."""

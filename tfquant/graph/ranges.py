@@ -54,7 +54,6 @@ class Range:
     precision: Precision
     fixed: tuple[float, float] | None = None
     trainable: bool = True
-    unsettled: bool = False
     requested: bool = False
     uses: list[Use] = field(default_factory=list)
 
@@ -69,7 +68,6 @@ class Range:
         if other.requested:
             self.request(other.precision)
         self.trainable |= other.trainable
-        self.unsettled |= other.unsettled
         for use in other.uses:
             use.node.layer = self
         self.uses += other.uses
@@ -88,7 +86,7 @@ def starved_by_sharing(ranges: list[Range]) -> list[str]:
     return [name for name, extent in extents.items() if 0 < extent.width * _STARVING_RATIO < common]
 
 
-def make_quantizers(graph: Graph, *, calibrated: bool) -> None:
+def make_quantizers(graph: Graph) -> None:
     """Gives each planned call its layer, and drops the ReLUs that the rounding does anyway."""
     read = graph.consumers()
     order = {node: index for index, node in enumerate(graph.nodes)}
@@ -96,13 +94,10 @@ def make_quantizers(graph: Graph, *, calibrated: bool) -> None:
     for range in dict.fromkeys(node.layer for node in graph.nodes if isinstance(node.layer, Range)):
         range.uses.sort(key=lambda use: order[use.node])
         precision, activation = range.precision, _absorbed_activation(range)
-        follows = precision.update == "tracked" or (range.unsettled and precision.update != "fixed")
         quantizer = Quantizer(
             precision,
             activation=activation,
             fixed_range=range.fixed if precision.is_integer else None,
-            track=follows or not calibrated,
-            adapt=True,
             sources=[use.names for use in range.uses],
             trainable=range.trainable,
         )

@@ -1,7 +1,7 @@
 """What a quantized model remembers about how it was made."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -23,10 +23,12 @@ class Record(NamedTuple):
     origins: Mapping[str, tuple[str, str]] = MappingProxyType({})
     reasons: Mapping[str, str] = MappingProxyType({})
     sqnrs: Mapping[str, float] = MappingProxyType({})
+    repairs: Sequence[Mapping[str, object]] = ()
+    """The rules that repairs added to the recipe, as JSON has them."""
 
     @classmethod
     def of(cls, graph: Graph, recipe: Recipe) -> "Record":
-        return cls(recipe, tuple(graph.notes), graph.gains, graph.origins, graph.reasons, graph.sqnrs)
+        return cls(recipe, tuple(graph.notes), graph.gains, graph.origins, graph.reasons, graph.sqnrs, graph.repairs)
 
     @property
     def target(self) -> GraphTarget:
@@ -35,6 +37,11 @@ class Record(NamedTuple):
     @property
     def states(self) -> Mapping[str, str | int]:
         return self.recipe.states if self.recipe else {}
+
+    def to_json(self) -> str:
+        assert self.recipe
+        fields = {name: dict(value) if isinstance(value, Mapping) else value for name, value in self._asdict().items()}
+        return json.dumps({**fields, "recipe": json.loads(self.recipe.to_json())})
 
     def restore(self, graph: Graph) -> Graph:
         """Gives the trace of a quantized model back what placement knew."""
@@ -45,7 +52,14 @@ class Record(NamedTuple):
 def write_record(graph: Graph, recipe: Recipe) -> None:
     layers = (node.layer for node in graph.nodes if isinstance(node.layer, Quantizer | QuantizeWrapper))
     if (first := next(layers, None)) is not None:
-        first.record = json.dumps({**Record.of(graph, recipe)._asdict(), "recipe": json.loads(recipe.to_json())})
+        first.record = Record.of(graph, recipe).to_json()
+
+
+def store_record(model: keras.Model, record: Record) -> None:
+    """Replaces the record of a model that has one."""
+    for layer in _internals.all_layers(model):
+        if isinstance(layer, Quantizer | QuantizeWrapper) and layer.record:
+            layer.record = record.to_json()
 
 
 def read_record(model: keras.Model) -> Record:

@@ -61,6 +61,7 @@ def trace(model: keras.Model, example: Any = None, *, copier: Copier | None = No
     graph.output_names = [
         name if name not in names[:index] else graph.claim(object(), name) for index, name in enumerate(names)
     ]
+    graph.drop_idle_layers()
     return graph
 
 

@@ -7,7 +7,7 @@ import keras
 from tfquant.errors import TfquantError
 from tfquant.recipe import check_version
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 serializable = keras.saving.register_keras_serializable("tfquant")
 

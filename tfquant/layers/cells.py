@@ -13,6 +13,7 @@ from tfquant.layers.base import StoredLayer, serializable
 from tfquant.layers.quantizer import Quantizer
 from tfquant.layers.step_quantizer import StepQuantizer
 from tfquant.recipe import SettingsLike, complete
+from tfquant.recipe.precision import Settings
 from tfquant.registry import QuantizeConfig, computes_as, function_name, register
 
 CELL_FAMILIES = ("matmul", "multiply", "sigmoid", "tanh")
@@ -72,6 +73,9 @@ class QuantizedCell(StoredLayer, _internals.DropoutRNNCell):
                 self._add_quantizer(operation, StepQuantizer, results, fixed_range=_FIXED_RANGES.get(family or ""))
 
     def _add_quantizer(self, key: str, cls: type[Quantizer], precision: SettingsLike | None, **options: Any) -> None:
+        if precision and dict(Settings(precision)).get("update") != "fixed":
+            # A gradient cannot change a variable from inside a loop, so nothing here is learned.
+            precision = {**Settings(precision), "update": "tracked"}
         self.quantizers[key] = cls(precision, name=f"{self.name}_{key}_quantizer", **options)
 
     def build(self, input_shape: Sequence[int | None]) -> None:

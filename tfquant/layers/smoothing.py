@@ -15,6 +15,11 @@ class Smoothing(StoredLayer):
     def build(self, input_shape: Sequence[int | None]) -> None:
         self.gain = self.add_weight(name="gain", shape=input_shape[-1:], initializer="ones", trainable=False)
 
+    @property
+    def is_idle(self) -> bool:
+        """An idle one only keeps the place for a checkpoint's factors. Analysis and files leave it out."""
+        return bool((self.gain.numpy() == 1).all())
+
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return x * self.gain
 

@@ -5,12 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.errors import TfquantError
 from tfquant.layers.base import StoredLayer, serializable
 from tfquant.layers.grid import Values
+from tfquant.layers.migration import migrate_wrapper
 from tfquant.layers.quantizer import Quantizer
 from tfquant.recipe import Precision, SettingsLike, complete
 from tfquant.recipe.precision import summed_axis
@@ -32,11 +34,10 @@ class QuantizeWrapper(StoredLayer):
         weight, bias, weight_gradient: A format or a dict of settings, as in a `Rule`. An int32 bias takes
             the scale `input_scale * weight scale`, and stays float unless the call passes `input_scale`.
         norm: A batch norm to fold in: the kernel `w * s` is quantized, with `s = γ / √(variance + ε)`.
-        live: Whether training normalizes by the batch and updates the norm's statistics.
+        live: Whether training normalizes by the batch and updates the norm's statistics. With "auto" it does not,
+            until a quantized model's `fit` finds the learning rate too high for that.
         live_steps: If set, `live` ends after this many training steps.
-        keep_zeros: Whether weights that are zero stay zero.
-        track: Whether the scales follow the weights during training.
-        adapt: Whether scales that do not follow still change once the weights have outgrown them.
+        keep_zeros: Whether weights that are zero stay zero: one answer, or one for each of the layer's kernels.
         freeze_ranges: Whether the scales are frozen although the layer trains.
     """
 
@@ -48,16 +49,15 @@ class QuantizeWrapper(StoredLayer):
         bias: SettingsLike | None = "int32",
         weight_gradient: SettingsLike | None = None,
         norm: keras.layers.BatchNormalization | None = None,
-        live: bool = False,
+        live: bool | str = False,
         live_steps: int | None = None,
-        keep_zeros: bool = False,
-        track: bool = True,
-        adapt: bool = False,
+        keep_zeros: bool | Sequence[bool] = False,
         freeze_ranges: bool = False,
         **kwargs: Any,
     ) -> None:
         if not isinstance(layer, keras.Layer):
             raise TfquantError(f"QuantizeWrapper takes a Keras 3 layer, not {layer!r}.")
+        has_extremes = kwargs.pop("has_extremes", True)  # See `RangedLayer`.
         super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
         self.layer = layer
         self.norm = norm
@@ -68,9 +68,8 @@ class QuantizeWrapper(StoredLayer):
         self.live_steps = live_steps
         if live_steps is not None:
             self.steps = self.add_weight(name="live_steps", shape=(), initializer="zeros", trainable=False)
-        self.keep_zeros = keep_zeros
-        self.track = track
-        self.adapt = adapt
+        self.keep_zeros = keep_zeros if isinstance(keep_zeros, bool) else tuple(keep_zeros)
+        self.has_extremes = has_extremes
         self.weight_quantizers: list[Quantizer] = []
         self.bias_quantizer: Quantizer | None = None
         self._freeze_ranges = freeze_ranges
@@ -109,7 +108,7 @@ class QuantizeWrapper(StoredLayer):
         self, name: str, precision: Precision | None, shape: Sequence[int | None], **options: Any
     ) -> Quantizer:
         trainable = self.trainable and not self._freeze_ranges
-        options |= {"track": self.track, "adapt": self.adapt, "trainable": trainable}
+        options |= {"has_extremes": self.has_extremes, "trainable": trainable}
         quantizer = Quantizer(precision, name=f"{name}_quantizer", **options)
         quantizer.build(tuple(shape))
         return quantizer
@@ -128,9 +127,9 @@ class QuantizeWrapper(StoredLayer):
     def folded_weights(self) -> tuple[list[tf.Tensor], tf.Tensor | None]:
         """The float weights and bias as they are deployed, which is with the batch norm folded in."""
         values = [tf.cast(weight.variable, tf.float32) for weight in weights_of(self.layer)]
-        if self.keep_zeros:
-            # A zero gets no gradient, so it stays one, and no mask has to be stored.
-            values = [tf.where(value != 0, value, 0.0) for value in values]
+        # A zero gets no gradient, so it stays one, and no mask has to be stored.
+        are_sparse = np.broadcast_to(self.keep_zeros, len(values))
+        values = [tf.where(x != 0, x, 0.0) if is_sparse else x for x, is_sparse in zip(values, are_sparse, strict=True)]
         variable = bias_of(self.layer)
         bias = None if variable is None else tf.cast(variable, tf.float32)
         if self.norm is None:
@@ -138,6 +137,23 @@ class QuantizeWrapper(StoredLayer):
         factor = self.fold_factor()
         bias = ((0.0 if bias is None else bias) - self.norm.moving_mean) * tf.reshape(factor, [-1])
         return [values[0] * factor], bias + self.norm.beta if self.norm.center else bias
+
+    def ranged_weights(self) -> list[tuple[Quantizer, tf.Tensor]]:
+        """Each quantizer that has a stored range, with the values that it rounds."""
+        values, bias = self.folded_weights()
+        pairs = zip([*self.weight_quantizers, self.bias_quantizer], [*values, bias], strict=True)
+        return [(quantizer, value) for quantizer, value in pairs if quantizer and quantizer.has_range]
+
+    def follow_weights(self) -> None:
+        """Moves each range that is not frozen as far as its weights have moved."""
+        for quantizer, values in self.ranged_weights():
+            if quantizer.trainable and quantizer.update != "fixed":
+                quantizer.follow(values)
+
+    @property
+    def is_live(self) -> bool:
+        """Whether training normalizes by the batch."""
+        return bool(self.norm and self.live is True and self.norm.trainable)
 
     @property
     def scales_bias(self) -> bool:
@@ -186,11 +202,15 @@ class QuantizeWrapper(StoredLayer):
         input_scale: Values = None,
         training: bool | None = None,
         deployed: Callable[[], tuple[list[tf.Tensor], tf.Tensor | None]] | None = None,
+        normalize: Callable[[tf.Tensor], tf.Tensor] | None = None,
         **kwargs: Any,
     ) -> Any:
-        """`deployed` gives the result of `quantized_weights`, to a caller that has it already."""
+        """`deployed` gives the result of `quantized_weights`, to a caller that has it already.
+
+        `normalize` stands in for the batch norm, which is then not folded.
+        """
         values, bias = deployed() if deployed else self.quantized_weights(input_scale, training)
-        live_norm = self.norm if self.norm and self.live and self.norm.trainable and training else None
+        live_norm = self.norm if normalize or (training and self.is_live) else None
         if live_norm:
             deployed_bias = bias
             # q(w * s) / s has the deployed kernel's rounding error, and leaves the scaling to the norm.
@@ -206,6 +226,8 @@ class QuantizeWrapper(StoredLayer):
         for loss in scope.losses:
             self.add_loss(loss)
 
+        if normalize:
+            return normalize(outputs)
         if live_norm and self.live_steps is None:
             return live_norm(outputs, training=True)
         if live_norm:
@@ -239,16 +261,15 @@ class QuantizeWrapper(StoredLayer):
             "weight_gradient": self.gradient_precision and self.gradient_precision.to_dict(),
             "live": self.live,
             "live_steps": self.live_steps,
-            "keep_zeros": self.keep_zeros,
-            "track": self.track,
-            "adapt": self.adapt,
+            "keep_zeros": np.asarray(self.keep_zeros).tolist(),
+            "has_extremes": self.has_extremes,
             "freeze_ranges": frozen,
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "QuantizeWrapper":
         inner = {key: config[key] and keras.layers.deserialize(config[key]) for key in ("layer", "norm")}
-        return super().from_config({**config, **inner})
+        return super().from_config({**migrate_wrapper(config), **inner})
 
     def get_build_config(self) -> None:
         """None, so that loading leaves the building to the first call."""

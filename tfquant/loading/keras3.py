@@ -5,11 +5,15 @@ import copy
 
 import h5py
 import keras
+from keras.saving import get_registered_name
 
 from tfquant import _internals
+from tfquant.graph import trace
+from tfquant.graph.probabilities import mark_probabilities
 from tfquant.loading import screening
 from tfquant.loading.model_file import ModelFile, dictionaries, staged
 from tfquant.loading.types import Config, Objects
+from tfquant.model import QuantizedModel
 
 
 def open_keras3(file: ModelFile, objects: Objects, safe_mode: bool) -> keras.Model:
@@ -17,6 +21,11 @@ def open_keras3(file: ModelFile, objects: Objects, safe_mode: bool) -> keras.Mod
     screening.supply_functions(file, config, objects, safe_mode)
     if file.container == "h5":
         _mend_h5_config(config, objects)
+    is_older = _is_older_quantized_model(config)
+    if is_older and config["class_name"] == "Functional":
+        config["class_name"] = QuantizedModel.__name__
+        if file.container == "keras":
+            config |= {"module": QuantizedModel.__module__, "registered_name": get_registered_name(QuantizedModel)}
     bare = copy.deepcopy(config)
     screening.drop_compile_state(bare)
     unknown = screening.unknown_objects(bare, objects, _is_builtin)
@@ -26,6 +35,8 @@ def open_keras3(file: ModelFile, objects: Objects, safe_mode: bool) -> keras.Mod
             model = keras.saving.load_model(path, objects, compile=compile, safe_mode=safe_mode)
         if file.container == "h5" and model.compiled:
             _restore_optimizer(model, file)
+        if is_older:
+            mark_probabilities(trace(model))
         return model
 
     with contextlib.suppress(Exception):  # a loss that cannot be restored must not keep the model shut
@@ -37,15 +48,18 @@ def open_keras3(file: ModelFile, objects: Objects, safe_mode: bool) -> keras.Mod
     raise failure
 
 
+def _is_older_quantized_model(config: Config) -> bool:
+    """Before format version 3 that was a plain Functional model, which rounded its probabilities in training too."""
+    layers = (layer.get("config", {}) for layer in config["config"].get("layers", ()))
+    return any("record" in layer and layer.get("format_version") in (1, 2) for layer in layers)
+
+
 def _mend_h5_config(config: Config, objects: Objects) -> None:
     """Sends what Keras's `.h5` reader gets wrong to its `.keras` reader, which takes entries that name a module.
 
     The former knows no `keras.ops` nodes or `...` in an index, drops an `axis` that lists several axes, and takes
     the score mode "dot" for a function.
     """
-    # The writer names a model by its bare class, where a layer gets the name that it is registered under.
-    if (registered := f"tfquant>{config.get('class_name')}") in objects:
-        config["class_name"] = registered
     modules = _internals.operation_modules()
     for entry, _ in dictionaries(config):
         name, options = str(entry.get("class_name")), entry.get("config")

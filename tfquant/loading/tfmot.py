@@ -18,6 +18,7 @@ from tfquant.loading.convert import Conversion
 from tfquant.loading.tfmot_check import check_against_tfmot
 from tfquant.loading.tfmot_layers import Mark
 from tfquant.loading.tfmot_ranges import FakeQuant
+from tfquant.model import QuantizedModel
 from tfquant.recipe import Recipe, Rule, Site
 from tfquant.registry import activation_of, weights_of
 
@@ -61,7 +62,7 @@ def convert_tfmot(old: Any, objects: dict[str, Any]) -> keras.Model:
         reader.layer: marks[node] for node, reader in graph.followers().items() if node in marks
     }
     graph.rewrite(lambda node: node.inputs[0] if node in marks else None)
-    quantized = graph.to_model()
+    quantized = graph.to_model(QuantizedModel)
 
     for quantizer, mark in quantizers.items():
         quantizer.set_grid(mark.range.scale.item(), mark.range.zero_point.item())

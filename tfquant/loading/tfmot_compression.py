@@ -43,10 +43,7 @@ def _unwrapping(weights_of: Callable[[OldLayer], list[np.ndarray]], remark: str)
     return convert
 
 
-_PRUNED = (
-    "tfmot's pruning wrappers were removed, and the pruned weights are zero. "
-    "To keep them zero in training, quantize with a recipe that has keep_zeros=True."
-)
+_PRUNED = "tfmot's pruning wrappers were removed, and the pruned weights are zero. A quantized model keeps them so."
 _CLUSTERED = (
     "tfmot's clustering wrappers were removed, and each weight has its cluster's value. "
     "Quantizing and training do not keep the clusters."

@@ -10,6 +10,7 @@ from tfquant.graph import example_for, quantizers_in, read_record, trace, write_
 from tfquant.graph.target import TARGETS
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike
+from tfquant.model import as_task
 from tfquant.ptq.calibration import TensorStatistics, calibrate_activations
 from tfquant.ptq.checking import check_and_repair
 from tfquant.ptq.stages import calibrated, plan, round_weights, wrappers_in
@@ -17,7 +18,6 @@ from tfquant.ptq.streams import batches_for, repeatable
 from tfquant.ptq.weights import calibrate_weights
 from tfquant.quiet import quiet
 from tfquant.recipe import RecipeLike, as_recipe
-from tfquant.tasks import as_task
 
 
 @quiet()
@@ -69,7 +69,8 @@ def calibrate(
 ) -> dict[str, TensorStatistics]:
     """Estimates the activations' ranges again, in place. Returns each tensor's statistics, by its layer's name.
 
-    The weights keep their scales, since they were rounded or trained for them. `weights=True` estimates those too.
+    Weights keep the grids that they were rounded or trained for. If they have changed since, each grid grows or
+    shrinks with them. `weights=True` estimates their grids afresh.
     """
     if not isinstance(quantized, keras.Model) or not quantizers_in(quantized):
         raise TfquantError("calibrate changes a quantized Keras model in place. Make one with quantize or load first.")
@@ -81,6 +82,9 @@ def calibrate(
     for wrapper in wrappers_in(quantized):
         if weights or not all(quantizer.is_calibrated for quantizer in quantizers_in(wrapper)):
             calibrate_weights(wrapper)
+        else:
+            for quantizer, values in wrapper.ranged_weights():
+                quantizer.follow(values)
     moved = target.meet_limits(graph)
     graph.warn_of_notes(f"Calibrating {quantized.name!r}")
     return {name: seen._replace(scale=moved.get(name, seen.scale)) for name, seen in statistics.items()}

@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tfquant.data import Batch
 from tfquant.errors import TfquantError
-from tfquant.graph import Graph, Node
+from tfquant.graph import Graph, Node, Tensor
+from tfquant.graph.sites import is_untrained
 from tfquant.graph.target import GraphTarget
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, intercept
 from tfquant.layers.carry import Carry
@@ -78,7 +80,9 @@ def calibrate_activations(
 
     statistics = {}
     for quantizer, histogram in histograms.items():
-        if quantizer.has_range and quantizer.precision:
+        if quantizer.has_range and histogram.min == histogram.max == 0:
+            quantizer.set_empty()
+        elif quantizer.has_range and quantizer.precision:
             rows = np.concatenate(logits[quantizer]) if quantizer in logits else ()
             grid = choose_grid(histogram, quantizer.precision, np.asarray(rows) if len(rows) >= _LOGIT_ROWS else None)
             grid = observer.refine(quantizer, grid)
@@ -92,6 +96,7 @@ def calibrate_activations(
             statistics[tensor_name(quantizer, site)] = TensorStatistics(
                 seen.min, seen.max, mean, float(grid.scale), zero_point
             )
+    _warm_up_after_new_norms(graph)
     outliers.note(graph)
     return statistics
 
@@ -99,6 +104,20 @@ def calibrate_activations(
 def tensor_name(quantizer: Quantizer, site: int) -> str:
     """The Keras name of the layer whose output this is."""
     return quantizer.sources[site][-1] if quantizer.sources else quantizer.name
+
+
+def _warm_up_after_new_norms(graph: Graph) -> None:
+    """A batch norm that has no statistics yet will give far other values once it normalizes by the batch."""
+    changing: set[Tensor] = set()
+    for node in graph.nodes:
+        layer = node.layer
+        norm = layer.norm if isinstance(layer, QuantizeWrapper) and layer.is_live else layer
+        is_new = isinstance(norm, keras.layers.BatchNormalization) and norm.trainable and is_untrained(norm)
+        if not is_new and changing.isdisjoint(node.inputs):
+            continue
+        changing.update(node.outputs)
+        if isinstance(layer, Quantizer) and layer.trainable and layer.update not in (None, "fixed"):
+            layer.warm_up_again()
 
 
 def _softmax_inputs(graph: Graph) -> list[Quantizer]:

@@ -61,6 +61,7 @@ def check_and_repair(model: keras.Model, recipe: Recipe, example: Any, attempt: 
 
     graph = best.graph
     graph.reasons |= reasons
+    graph.repairs = [rule.to_dict() for rule in recipe.rules[len(given.rules) :]]
     for note in notes:
         graph.note(*note)
     if min(figures) < _GOOD and recipe.target is None:

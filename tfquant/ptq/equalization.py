@@ -65,7 +65,8 @@ class Consumer:
 
 def equalize(graph: Graph, seen: Mapping[Tensor, Channels]) -> None:
     """Equalizes each pair of wrapped layers with only ReLUs and pools between, where that lowers the noise."""
-    followers, free = _followers(graph), rescalable(graph)
+    # Scaling random weights would only change how the model learns from scratch.
+    followers, free = _followers(graph), {node for node in rescalable(graph) if not node.is_untrained}
     for first in filter(free.__contains__, graph.nodes):
         between, second = [], followers.get(first)
         while second and _keeps_channels(second):
@@ -80,10 +81,11 @@ def rescalable(graph: Graph) -> set[Node]:
     calls, tied = Counter(node.layer for node in graph.nodes), tied_layers(graph)
 
     def is_free(wrapper: keras.Layer) -> bool:
-        if not isinstance(wrapper, QuantizeWrapper) or calls[wrapper] > 1 or wrapper in tied or wrapper.track:
+        if not isinstance(wrapper, QuantizeWrapper) or calls[wrapper] > 1 or wrapper in tied:
             return False
         # A constraint would undo the scaling, and a regularizer would pull at it.
-        plain = not any(variable.constraint for variable in wrapper.weights) and not wrapper.layer.activity_regularizer
+        variables = [*wrapper.layer.weights, *(wrapper.norm.weights if wrapper.norm else [])]
+        plain = not any(variable.constraint for variable in variables) and not wrapper.layer.activity_regularizer
         last_axis = getattr(wrapper.layer, "data_format", "channels_last") == "channels_last"
         return plain and last_axis and is_matrix_product(wrapper.layer) and config_for(wrapper.layer).linear
 

@@ -24,7 +24,10 @@ _WORTHWHILE, _WORTH_A_REPAIR = 1.0, 9.0
 
 
 def smooth(graph: Graph, seen: Mapping[Tensor, Channels], recipe: Recipe) -> None:
-    """Smooths each tensor that only products read, and that no integer kernel wrote, where that lowers the noise."""
+    """Smooths each tensor that only products read, and that no integer kernel wrote, where that lowers the noise.
+
+    Inside the model, a place that could need a `Smoothing` layer gets one whatever the data, so that checkpoints fit.
+    """
     grids, readers, free = annotate(graph), graph.consumers(), rescalable(graph)
     producers = {y: node for node in graph.nodes for y in node.outputs}
     calls = Counter(node.layer for node in graph.nodes)
@@ -37,28 +40,32 @@ def smooth(graph: Graph, seen: Mapping[Tensor, Channels], recipe: Recipe) -> Non
         x, products = node.inputs[0], readers[node.outputs[0]]
         producer, origins = producers.get(x), list(_origins(x, producers))
         is_static_input = not origins and not node.layer.precision.scaler
-        if x not in seen or not free.issuperset(products) or any(_writes_integers(o, node, grids) for o in origins):
+        if not free.issuperset(products) or any(_writes_integers(o, node, grids) for o in origins):
             return
         if node.layer.fixed_range or node.layer.activation or (is_static_input and not recipe.repair):
             return
-        consumers = [Consumer(product.layer, len(seen[x].low)) for product in products if product]
-        gain, decibels = _best_gain(seen[x], consumers, node.layer.precision)
-        if decibels < (_WORTH_A_REPAIR if is_static_input else _WORTHWHILE):
+        consumers: list[Consumer] = []
+        gain, decibels = np.ones(x.shape[-1], np.float32), 0.0
+        if x in seen and not any(product.is_untrained for product in products if product):
+            consumers = [Consumer(product.layer, len(seen[x].low)) for product in products if product]
+            gain, decibels = _best_gain(seen[x], consumers, node.layer.precision)
+        pays = decibels >= (_WORTH_A_REPAIR if is_static_input else _WORTHWHILE)
+        if is_static_input and not pays:
             return
         if is_static_input:
             text = f"repaired: its channels are rescaled in float before rounding, which gains {decibels:.0f} dB"
             graph.note(node.sources[-1], text)
-        for consumer in consumers:
-            consumer.undo(gain)
         if producer and readers[x] == [node] and calls[producer.layer] == 1 and _takes_gain(producer):
-            for variable in producer.layer.weights:
-                variable.assign(variable * gain)
-            graph.gains[producer.name] = gain.tolist()
+            scaled = producer
         else:
-            layer = Smoothing(dtype=x.dtype)
-            node.args = (graph.add(layer, x, of=next(filter(None, products)), part="smoothing"),)
-            layer.gain.assign(gain)
-            graph.gains[layer.name] = gain.tolist()
+            node.args = (graph.add(Smoothing(dtype=x.dtype), x, of=next(filter(None, products)), part="smoothing"),)
+            scaled = graph.nodes[-1]
+        if pays:
+            for consumer in consumers:
+                consumer.undo(gain)
+            for variable in scaled.layer.weights:
+                variable.assign(variable * gain)
+            graph.gains[scaled.name] = gain.tolist()
 
     graph.rewrite(visit)
 

@@ -13,6 +13,7 @@ from tfquant.graph import Graph, Note, place_quantizers, prepare
 from tfquant.graph.passes.common import tied_layers
 from tfquant.graph.target import TARGETS
 from tfquant.layers import QuantizeWrapper
+from tfquant.model import QuantizedModel
 from tfquant.progress import progress
 from tfquant.ptq.calibration import calibrate_activations
 from tfquant.ptq.drift import correct_drift
@@ -57,10 +58,13 @@ def plan(model: keras.Model, recipe: Recipe, example: Any = None, read: Reader |
     graph = prepare(model, recipe, example)
     preview, stream = take_preview(graph, read(graph.inputs)) if read else (None, iter(()))
     place_quantizers(graph, recipe, preview.extents if preview else None)
+    if recipe.equalize:
+        smooth(graph, preview.channels if preview else {}, recipe)
     if preview and recipe.equalize:
-        smooth(graph, preview.channels, recipe)
         equalize(graph, preview.channels)
-    return Plan(graph, graph.to_model(), preview, stream)
+    quantized = graph.to_model(QuantizedModel)
+    graph.drop_idle_layers()
+    return Plan(graph, quantized, preview, stream)
 
 
 def calibrated(model: keras.Model, example: Any, read: Reader, recipe: Recipe) -> Attempt:

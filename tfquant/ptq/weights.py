@@ -29,6 +29,7 @@ def calibrate_weights(wrapper: QuantizeWrapper) -> None:
     for quantizer, value in zip(wrapper.weight_quantizers, values, strict=True):
         _calibrate(quantizer, value.numpy())
     _calibrate_bias(wrapper)
+    _anchor(wrapper)
 
 
 @one_blas_thread()
@@ -84,6 +85,12 @@ def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe)
     if corrects:
         shift_outputs(wrapper, (moments.mean[:, None] @ as_matrices(layer, kernel - rounded)).ravel())
     _calibrate_bias(wrapper)
+    _anchor(wrapper)
+
+
+def _anchor(wrapper: QuantizeWrapper) -> None:
+    for quantizer, values in wrapper.ranged_weights():
+        quantizer.anchor(values)
 
 
 def _round_bias_first(wrapper: QuantizeWrapper, moments: Moments) -> None:

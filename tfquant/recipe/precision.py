@@ -21,7 +21,7 @@ _CHOICES = {
     "granularity": ("tensor", "channel", "group", "row", "token", "sample"),
     "rounding": formats.ROUNDINGS,
     "calibration": ("minmax", "percentile", "mse", "kl"),
-    "update": ("auto", "fixed", "tracked", "learned"),
+    "update": ("auto", "fixed", "widened", "tracked", "learned"),
 }
 
 

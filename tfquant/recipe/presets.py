@@ -18,6 +18,16 @@ _FOUR_BIT_WEIGHTS = [
     {"position": ["first", "last"], "weight": "int8_narrow", "optional": True},
 ]
 
+
+def _four_bit_inputs(weight: str) -> list[dict[str, Any]]:
+    """Sums and outputs cost no multiplications, so only what a product reads has 4 bits."""
+    return [
+        *_FOUR_BIT_WEIGHTS,
+        {"layer": ["convolution", "dense"], "weight": weight, "input": "uint4", "optional": True},
+        {"position": ["first", "last"], "weight": "int8_narrow", "input": "uint8", "optional": True},
+    ]
+
+
 _DYNAMIC = {"format": "int8_narrow", "scale": "dynamic"}
 # Seven bits keep x86 without VNNI from saturating. A convolution sums over positions, so they share a scale.
 _DYNAMIC_PRODUCTS = [
@@ -38,14 +48,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Sixteen bits have steps to spare, so nothing is gained by clipping.
     "w8a16": {"rules": [{**_INT8, "activation": {"format": "int16", "calibration": "minmax"}}]},
     "w4a8": {"rules": [*_FOUR_BIT_WEIGHTS, {**_SEVEN_BITS, "position": ["first", "last"]}]},
-    "w4a4": {
-        "rules": [
-            *_FOUR_BIT_WEIGHTS,
-            {"activation": {"format": "uint4", **_LEARNED}},
-            {"position": ["first", "last"], "input": {"format": "uint8", **_LEARNED}, "optional": True},
-            {"position": "last", "activation": "uint8", "optional": True},
-        ]
-    },
+    "w4a4": {"rules": _four_bit_inputs("int4")},
+    # Of four levels, a symmetric grid would waste most of one.
+    "w2a4": {"rules": _four_bit_inputs("uint2")},
     "int8-dynamic": {"rules": _DYNAMIC_PRODUCTS},
     "int4-groups": {
         "rules": [

@@ -11,12 +11,13 @@ from typing import Any
 
 from tfquant.errors import TfquantError, check_choice, suggestion
 from tfquant.files import PathLike, as_path, read_text, replacing
+from tfquant.recipe.migration import earlier_preset
 from tfquant.recipe.precision import Precision, complete
 from tfquant.recipe.presets import PRESETS
 from tfquant.recipe.quantemu import is_quantemu, read_variables, rules_for
 from tfquant.recipe.rule import ROLES, Rule, Site, check_flags
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Recipe:
         compensate: GPTQ: rounds the weights one input at a time, and adjusts the rest to cancel each error.
         correct_bias: Cancel the shift that rounding the weights causes in a layer's mean output.
         repair: Whether `quantize` may widen, rescale or leave in float the few tensors that ruin its result.
-        keep_zeros: Hold the weights that are zero at zero during training, for pruned models.
+        keep_zeros: Whether training holds the weights that are zero at zero. "auto" does in kernels that were pruned.
         target: The runtime or chip whose operators and limits apply. None is onnxruntime and LiteRT.
         states: For each input that is a state, the output that is its next value, by name or position.
     """
@@ -45,7 +46,7 @@ class Recipe:
     compensate: bool = True
     correct_bias: bool = True
     repair: bool = True
-    keep_zeros: bool = False
+    keep_zeros: bool | str = "auto"
     target: str | None = None
     states: Mapping[str, str | int] = dataclasses.field(default_factory=dict, hash=False)
 
@@ -55,7 +56,9 @@ class Recipe:
             raise TfquantError(f"rules must be a list of rules, not {str(rules)[:80]!r}.")
         object.__setattr__(self, "rules", tuple(r if isinstance(r, Rule) else Rule.from_dict(r) for r in rules))
         check_choice("batch_norm", self.batch_norm, ("auto", "folded", "live", "separate"))
-        check_flags(self, "equalize", "compensate", "correct_bias", "repair", "keep_zeros")
+        check_flags(self, "equalize", "compensate", "correct_bias", "repair")
+        if self.keep_zeros != "auto" and not isinstance(self.keep_zeros, bool):
+            raise TfquantError(f'keep_zeros must be true, false or "auto", not {self.keep_zeros!r}.')
         if self.target is not None:
             check_choice("target", self.target, (name for name, preset in PRESETS.items() if "target" in preset))
         pairs = self.states.items() if isinstance(self.states, Mapping) else [(None, None)]
@@ -90,17 +93,22 @@ class Recipe:
 
     @classmethod
     def from_json(cls, text: str) -> "Recipe":
-        """Reads `to_json`'s text. With a "preset" key, the rest is added to that preset."""
+        """Reads `to_json`'s text. With a "preset" key, the rest is added to that preset, as its version had it."""
         try:
             values = json.loads(text, object_pairs_hook=_without_repeats)
         except (json.JSONDecodeError, RecursionError) as error:
             raise TfquantError(f"The recipe is not valid JSON: {error}. Correct it there.") from error
         if not isinstance(values, dict):
             raise TfquantError('A recipe is a JSON object such as {"preset": "int8", "rules": []}.')
-        check_version(values.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, "The recipe")
+        version = values.pop("format_version", FORMAT_VERSION)
+        check_version(version, FORMAT_VERSION, "The recipe")
         for key in values:
             check_choice("recipe key", key, ("format_version", "preset", *vars(cls())))
-        base = cls.preset(values.pop("preset")) if "preset" in values else cls()
+        base = cls()
+        if "preset" in values:
+            name = values.pop("preset")
+            earlier = earlier_preset(str(name), version)
+            base = cls(**earlier) if earlier else cls.preset(name)
         return base.with_rules(*cls(values.pop("rules", ())).rules).replace(**values)
 
     def save(self, path: PathLike) -> None:

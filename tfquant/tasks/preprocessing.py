@@ -45,6 +45,13 @@ def preprocessed(model: keras.Model, data: Data, batch_size: int | None = None) 
     return _Batches(lambda index: convert(_rows(data, slice(index * size, (index + 1) * size))), count)
 
 
+def fit_options(model: object, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call to `fit`, all by name."""
+    options = inspect.signature(keras.Model.fit).bind(model, *args, **kwargs).arguments
+    del options["self"]
+    return options
+
+
 class Preprocessing:
     """Makes a model's `fit`, `evaluate` and `predict` take raw data. It needs a `preprocessor`, which may be None."""
 
@@ -53,7 +60,7 @@ class Preprocessing:
         return element if preprocessor_of(self) is None else _preprocess(self, element)
 
     def fit(self, x: Data = None, y: Any = None, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
-        options = inspect.signature(super().fit).bind(x, y, batch_size, *args, **kwargs).arguments  # type: ignore[misc]
+        options = fit_options(self, x, y, batch_size, *args, **kwargs)
         if preprocessor_of(self) is not None:
             data = pack_x_y_sample_weight(x, y, options.pop("sample_weight", None))
             validation = options.get("validation_data")

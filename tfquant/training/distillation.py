@@ -11,6 +11,7 @@ from tfquant import _internals
 from tfquant.errors import TfquantError, check_choice
 from tfquant.graph import trace
 from tfquant.loading import as_model
+from tfquant.model import Fitting
 from tfquant.registry import activation_of, function_name
 from tfquant.tasks import Preprocessing, preprocessor_of
 
@@ -42,7 +43,7 @@ def distill(
     return _Distillation(quantized, as_model(teacher), loss, weight, temperature)
 
 
-class _Distillation(Preprocessing, keras.Model):
+class _Distillation(Preprocessing, Fitting, keras.Model):
     def __init__(
         self, student: keras.Model, teacher: keras.Model, kind: str, weight: float, temperature: float
     ) -> None:
@@ -53,6 +54,9 @@ class _Distillation(Preprocessing, keras.Model):
         self.preprocessor = preprocessor_of(student)
         self.ends_in_softmax = _ends_in_softmax(teacher)
         self.built = True
+
+    def _network(self) -> keras.Model:
+        return self.student
 
     def call(self, x: Any, training: bool | None = None) -> Any:
         # Dropout keeps a model from learning its labels by heart. Without labels it only hides the teacher.

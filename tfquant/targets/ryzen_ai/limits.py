@@ -63,7 +63,7 @@ def meet_limits(graph: Graph) -> dict[str, float]:
     for quantizer, move in zip(quantizers, moves, strict=True):
         if move:
             old = position(quantizer)
-            quantizer.set_grid(2.0 ** -(old + move))
+            quantizer.scale.assign(quantizer.scale * 2.0**-move)
             scales.update({names[-1]: 2.0 ** -(old + move) for names in quantizer.sources})
             owner = next(node for node, limit in limits if quantizer in (*limit.plus, *limit.minus))
             name = quantizer.sources[0][-1] if quantizer.sources else owner.name

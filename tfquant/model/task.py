@@ -15,15 +15,15 @@ from keras.saving import deserialize_keras_object, serialize_keras_object
 
 from tfquant import _internals
 from tfquant.errors import TfquantError
-from tfquant.layers.base import serializable
-from tfquant.tasks.generation import complete, without_prompt
+from tfquant.model.generation import complete, without_prompt
+from tfquant.model.model import QuantizedModel, stored_model
 from tfquant.tasks.preprocessing import Preprocessing, preprocessor_of
 
 Sampler = Callable[..., tf.Tensor]
 
 
-@serializable
-class QuantizedTask(Preprocessing, _internals.Functional):
+@stored_model
+class QuantizedTask(Preprocessing, QuantizedModel):
     """A Functional model with a `preprocessor`, and for a language model a `sampler`.
 
     `parts` is both as JSON, with their vocabularies, since an `.h5` file has no other place for those.

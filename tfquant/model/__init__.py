@@ -1,0 +1,5 @@
+"""The model that `quantize` returns, and what its `fit` and `load_weights` add to Keras's."""
+
+from tfquant.model.fitting import Fitting
+from tfquant.model.model import QuantizedModel
+from tfquant.model.task import as_task
