@@ -3,12 +3,13 @@
 import functools
 import subprocess
 import sys
+from pathlib import Path
 
 from common import interleaved, print_table
 
 LINES = {
     "Importing Keras": ["-c", "import keras"],
-    "`tfquant --help`": ["-m", "tfquant", "--help"],
+    "`tfquant --help`": [str(Path(sys.executable).with_name("tfquant")), "--help"],
     "A wrong flag": ["-m", "tfquant", "quantize", "--wrong"],
 }
 

@@ -31,10 +31,11 @@ RUN if [ "$TARGET" = gpu ]; then \
 # docker_run.sh runs as the caller, so any user id must be able to read the files and write to the home folder.
 COPY README.md ./
 COPY tfquant tfquant
+COPY tfquant_command tfquant_command
 COPY tutorials tutorials
 RUN chmod -R a+rX . \
     && python -m pip install --no-deps . \
-    && rm -rf build tfquant tfquant.egg-info \
+    && rm -rf build tfquant tfquant_command tfquant.egg-info \
     && python -c 'import tfquant' \
     && useradd --create-home --shell /bin/bash tfquant \
     && install -d -m 1777 /home/tfquant /workspace

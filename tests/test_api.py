@@ -7,9 +7,9 @@ import tfquant
 import tfquant.compat
 import tfquant.compat.tfmot
 from tfquant.analysis import exported, inspection, results
-from tfquant.cli.arguments import make_parser
 from tfquant.exporting.report import ExportReport
 from tfquant.recipe.presets import PRESETS
+from tfquant_command.arguments import make_parser
 
 MODULES = [tfquant, tfquant.formats, tfquant.callbacks, tfquant.compat, tfquant.compat.tfmot]
 MODULES += [tfquant.compat.vitis_quantize, tfquant.compat.vitis_inspect]

@@ -1,5 +1,7 @@
 import json
+import os
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -154,11 +156,11 @@ def test_no_command_overwrites_an_input(command, line):
 
 @pytest.mark.parametrize(("flags", "status"), [("--help", 0), ("export --help", 0), ("quantize --wrong", 2)])
 def test_help_and_wrong_flags_load_no_large_library(flags, status):
-    line = [sys.executable, "-X", "importtime", "-m", "tfquant", *flags.split()]
+    line = [sys.executable, "-X", "importtime", Path(sys.executable).with_name("tfquant"), *flags.split()]
     done = subprocess.run(line, capture_output=True, text=True)
     imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
     assert done.returncode == status and "usage: tfquant" in done.stdout + done.stderr
-    assert "tfquant.cli.arguments" in imported and imported.isdisjoint(["keras", "numpy", "tensorflow"])
+    assert "tfquant_command.arguments" in imported and imported.isdisjoint(["keras", "numpy", "tensorflow"])
 
 
 @pytest.mark.slow
@@ -169,6 +171,21 @@ def test_a_real_process_shows_no_other_librarys_logs():
 
     script = Path(sys.executable).with_name("tfquant")
     assert run(script, "quantize", "float.h5", "-o", "q.h5")[::2] == (0, "")
-    status, output, errors = run(sys.executable, "-m", "tfquant", "export", "q.h5", "-o", "model.onnx")
+    status, output, errors = run(script, "export", "q.h5", "-o", "model.onnx")
     assert (status, output, len(errors.splitlines())) == (1, "", 1)
     assert errors.startswith("tfquant: error: The model is not calibrated")
+
+
+@pytest.mark.parametrize("moment", ["importing", "working"])
+def test_ctrl_c_prints_no_traceback(moment):
+    Path("wait.py").write_text("import time\nprint('waiting', flush=True)\ntime.sleep(60)\n")
+    line = [sys.executable, "-X", "importtime", Path(sys.executable).with_name("tfquant"), "inspect", "float.h5"]
+    environment = {**os.environ, "TFQUANT_DEBUG": "1"}  # Which lets Python say what it is importing.
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "env": environment}
+    # A shell's background job would hand down that it ignores the signal.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen([*line, "--code", "wait.py"], **options) as process:
+        next(row for row in process.stdout if ("tensorflow" if moment == "importing" else "waiting") in row)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.stdout.read()
+    assert process.returncode in (130, -signal.SIGINT)

@@ -47,22 +47,26 @@ def check_contract(model, data, folder, *, integer=False, least_sqnr=25):
             assert sqnr(reference, actual) > 35, run.__name__
     if integer:
         assert report.float_ops == []
+    return report
 
 
 def expected_warning(name):
     return pytest.warns(tfquant.TfquantWarning, match=WARNINGS[name]) if name in WARNINGS else nullcontext()
 
 
-# One of each family of layers and structures.
-QUICK = ["Conv2D", "DepthwiseConv2D", "Conv2DTranspose", "EinsumDense", "MaxPooling2D", "Concatenate", "Multiply"]
-QUICK += ["BatchNormalization", "LayerNormalization", "MultiHeadAttention-causal", "GRU", "Activation-swish"]
+# The other ranks and variants of a class take the same paths, and are a long sweep.
+QUICK = [name for name in CASES if "-" not in name and "1D" not in name and "3D" not in name]
+QUICK += ["MultiHeadAttention-causal", "Activation-swish"]
 QUICK += ["dicts", "shared_layers", "subclassed", "reversible_embedding", "custom_layer", "unknown_size"]
 
 
 @pytest.mark.parametrize("name", sweep(CASES, QUICK))
 def test_layer(name, tmp_path):
     with expected_warning(name):
-        check_contract(*CASES[name].build(), tmp_path, integer=CASES[name].integer)
+        report = check_contract(*CASES[name].build(), tmp_path, integer=CASES[name].integer)
+    # The table in the docs is made from `integer`. The report names the layer under test, not the two around it.
+    in_float = {op.layer for op in report.float_ops} - {"before", "after"}
+    assert bool(in_float) != CASES[name].integer
 
 
 @pytest.mark.parametrize("build", sweep(STRUCTURES, QUICK))

@@ -1,5 +1,6 @@
 import itertools
 import pickle
+import tracemalloc
 
 import keras
 import numpy as np
@@ -136,7 +137,7 @@ def test_array_files(tmp_path):
     np.testing.assert_array_equal(collect(tmp_path / "mes données.NPY")[0], X)
     np.testing.assert_array_equal(next(batches(tmp_path / "labelled.npz", IMAGE)).labels, Y[:64])
     np.testing.assert_array_equal(collect(tmp_path / "pair.npz", PAIR)[1], A)
-    chosen = read_data(tmp_path / "unclear.npz", IMAGE, ["image"], key="test", scale=0.5, mean=[1], std=[4])
+    chosen = read_data(tmp_path / "unclear.npz", IMAGE, key="test", scale=0.5, mean=[1], std=[4])
     np.testing.assert_allclose(collect(chosen)[0], (X[:3] * 0.5 - 1) / 4)
     with pytest.raises(TfquantError, match=r"holds \['train', 'test'\].*--key"):
         collect(tmp_path / "unclear.npz")
@@ -182,7 +183,7 @@ def test_image_folders_take_mixed_modes_and_stray_files(tmp_path):
     for channels in (1, 3):
         inputs = keras.Input((6, 4, channels))
         with pytest.warns(TfquantWarning, match="Skipped .*broken.jpg"):
-            (images,) = collect(read_data(tmp_path, inputs, ["image"], scale=0.01, mean=[0.5], std=[2]), inputs)
+            (images,) = collect(read_data(tmp_path, inputs, scale=0.01, mean=[0.5], std=[2]), inputs)
         np.testing.assert_allclose(images, np.full((6, 6, 4, channels), 0.25), atol=0.006)
     (tmp_path / "nothing").mkdir()
     with pytest.raises(TfquantError, match="no images"):
@@ -202,52 +203,37 @@ def test_deep_images_are_scaled_alike_and_keep_their_detail(tmp_path, dtype, whi
     np.testing.assert_allclose(images, np.stack([[bright, dark]] * 3, -1) / white * 255, rtol=1e-6)
 
 
-FEATURES = keras.Input((3,), name="features")
-ROWS = [[1.5, -2, 300], [0.25, 5, 6]]
+def test_linked_folders_are_followed_but_not_in_circles(tmp_path):
+    for folder in "elsewhere", "set/dogs":
+        (tmp_path / folder).mkdir(parents=True)
+        Image.new("L", (8, 8), len(folder)).save(tmp_path / folder / "a.png")
+    (tmp_path / "set/cats").symlink_to("../elsewhere")
+    (tmp_path / "set/dogs/all").symlink_to("..")
+    assert collect(tmp_path / "set")[0].mean((1, 2, 3)).tolist() == [len("elsewhere"), len("set/dogs")]
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        "1.5,-2,300\n0.25,5,6",
-        "\ufeffa,b,c\r\n1.5, -2, 3e2\r\n\r\n.25,5,6\r\n,,\r\n",
-        "a\tb\tc\t\n1.5\t-2\t300\t\n0.25\t5\t6\t\n",
-        "My export\n\nGröße;b;c\n1,5;-2;300\n0,25;5;6\n",
-        '"a","b, c","d"\n"1.5","-2","300"\n"0.25","5","6"\n',
-        ",0,1,2\n0,1.5,-2,300\n1,0.25,5,6\n",
-        "0,1,2\n1.5,-2,300\n0.25,5,6\n",
-        "a,b,c,Class\n1.5,-2,300,cat\n0.25,5,6,dog\n",
-    ],
+    ("dtype", "value"), [("uint8", 0.5), ("uint8", 256), ("uint8", -1), ("int32", 2**31), ("bool", 2)]
 )
-def test_tables_as_people_save_them(tmp_path, text):
-    (tmp_path / "data.CSV").write_bytes(text.encode())
-    np.testing.assert_array_equal(collect(tmp_path / "data.CSV", FEATURES)[0], ROWS)
+def test_an_integer_input_refuses_what_it_cannot_hold(dtype, value):
+    ids = keras.Input((2,), dtype=dtype, name="ids")
+    assert collect(np.float64([[0, 1]]), ids)[0].tolist() == [[0, 1]]
+    with pytest.raises(TfquantError, match=f"'ids' is {dtype}, which cannot hold"):
+        collect(np.array([[0, value]]), ids)
 
 
-def test_tables_give_labels_shapes_and_named_inputs(tmp_path):
-    (path := tmp_path / "data.csv").write_text("label,b,a\n7,1,2\n8,3,4\n")
-    batch = next(batches(path, keras.Input((2, 1))))
-    assert (batch.inputs[0].tolist(), batch.labels.tolist()) == ([[[1], [2]], [[3], [4]]], [7, 8])
-    named = collect(path, [keras.Input((1,), name="a"), keras.Input((), name="b")])
-    assert [x.tolist() for x in named] == [[[2], [4]], [1, 3]]
-    assert read_data(path, [], ["y"]).tolist() == [7, 8]
-    path.write_text("0,1,2\n5,6,7\n")  # Token ids, and no header.
-    assert len(collect(path, FEATURES)[0]) == 2
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("a,b,c\n1,2,3\n4,,6", "line 3, column 'b': '' is not"),
-        ("1,x,3\n4,5,6", "line 1, column 2: 'x' is not"),
-        ("1,234;2;3\n4;5;6", "'1,234' is not a plain number"),
-        ("1,2,3\n4,5", "line 2: it has 2 columns and not 3"),
-        ("1,2,3,4", r"takes shape \(3,\), but .* has 4 columns"),
-        ("a,b,c\n", "no rows of numbers"),
-        ("é,b,c\n1,2,3", "not UTF-8"),
-    ],
-)
-def test_a_bad_table_is_refused_by_line(tmp_path, text, message):
-    (tmp_path / "data.csv").write_bytes(text.encode("cp1252"))
-    with pytest.raises(TfquantError, match=message):
-        collect(tmp_path / "data.csv", FEATURES)
+@pytest.mark.parametrize("name", ["rows.npy", "columns.npy", "plain.npz", "packed.npz"])
+def test_large_array_files_are_scaled_in_chunks(name, tmp_path):
+    pixels, labels = np.random.default_rng(0).integers(0, 256, (150_000, 8, 8), "uint8"), np.arange(150_000)
+    np.save(tmp_path / "rows.npy", pixels)
+    np.save(tmp_path / "columns.npy", np.asfortranarray(pixels))
+    np.savez(tmp_path / "plain.npz", x=pixels, y=labels)
+    np.savez_compressed(tmp_path / "packed.npz", x=pixels, y=labels)
+    tracemalloc.start()
+    for index, batch in enumerate(batches(read_data(tmp_path / name, IMAGE, scale=0.5), IMAGE, batch_size=5000)):
+        rows = slice(5000 * index, 5000 * (index + 1))
+        np.testing.assert_array_equal(batch.inputs[0][..., 0], pixels[rows] / 2)
+        assert name.endswith("npy") or np.array_equal(batch.labels, labels[rows])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert index == 29 and peak < 4 * pixels.size  # The whole file in float32.

@@ -20,7 +20,6 @@ from tfquant.registry.config import REGISTRY
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-SLOW = ("training", "from-tfmot", "streaming", "debugging", "low-precision")
 WARNINGS = {"architecture": "the DSP has no tanh", "repair": "features: repaired: its channels are rescaled"}
 
 
@@ -64,13 +63,7 @@ def run_examples(page):
             assert main(shlex.split(code)[1:]) == 0, code
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem in SLOW))
-        for page in filter(runs_here, PAGES)
-    ],
-)
+@pytest.mark.parametrize("page", list(filter(runs_here, PAGES)), ids=lambda page: page.stem)
 def test_examples_run(page, tmp_path, monkeypatch, restored_registries):
     monkeypatch.chdir(tmp_path)
     with pytest.warns(tfquant.TfquantWarning, match=WARNINGS[page.stem]) if page.stem in WARNINGS else nullcontext():

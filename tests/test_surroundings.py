@@ -60,16 +60,16 @@ def test_output_survives_cp1252(tmp_path, monkeypatch):
     assert "слой".encode("cp1252", "backslashreplace") in written.getvalue()
 
 
-@pytest.mark.slow
 def test_two_threads_can_export_at_once(tmp_path):
     script = """
-import os, keras, numpy as np, tfquant
+import os, keras, numpy as np, tensorflow as tf, tfquant
 from concurrent.futures import ThreadPoolExecutor
 x = np.random.default_rng(0).normal(size=(16, 4))
 models = [tfquant.quantize(keras.Sequential([keras.Input((4,)), keras.layers.Dense(n)]), x) for n in range(2, 8)]
 with ThreadPoolExecutor(2) as pool:
-    paths = [f"{n}.{suffix}" for n, suffix in enumerate(["tflite"] * 4 + ["onnx"] * 2)]
+    paths = [f"{n}.{suffix}" for n, suffix in enumerate(["tflite"] * 2 + ["onnx"] * 4)]
     reports = list(pool.map(tfquant.export, models, paths))
+assert not tf.config.functions_run_eagerly()
 print([tfquant.run(report.path, x).shape[1] for report in reports], flush=True)
 os.write(1, b"native")
 """

@@ -7,8 +7,6 @@ import pytest
 
 TUTORIALS = Path(__file__).parents[1] / "tutorials"
 
-pytestmark = pytest.mark.slow
-
 
 def run(name, folder, *arguments):
     """What the tutorial prints, by the words before each line's first percentage."""
@@ -48,6 +46,7 @@ def test_from_fit_to_a_header(tmp_path):
     assert "#define MODEL_ARENA_SIZE" in (tmp_path / "model.h").read_text()
 
 
+@pytest.mark.slow
 def test_every_number_format_trains(tmp_path):
     scores = run("number_formats.py", tmp_path, "--epochs", "3")
     assert len(scores) == 6

@@ -1,6 +1,5 @@
 """Quantization for Keras 3 and TensorFlow 2: what you train is what runs."""
 
-from tfquant.cli import startup  # noqa: I001  It must come before TensorFlow.
 from tfquant import callbacks, formats, targets
 from tfquant.analysis import compare, inspect, search
 from tfquant.errors import TfquantError, TfquantWarning

@@ -1,5 +1,5 @@
 import sys
 
-from tfquant.cli import main
+from tfquant_command.launch import launch
 
-sys.exit(main())
+sys.exit(launch())

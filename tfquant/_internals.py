@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import inspect
+import io
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -257,6 +258,21 @@ def keras2_from_metadata(config: str, input_specs: str, custom_objects: dict[str
 
 def has_keras2_mask(tensor: Any) -> bool:
     return getattr(tensor, "_keras_mask", None) is not None
+
+
+def saved_bytes(model: keras.Model, as_h5: bool) -> memoryview:
+    """What `model.save` would write. That takes only a path."""
+    import h5py
+    from keras.src.legacy.saving.legacy_h5_format import save_model_to_hdf5
+    from keras.src.saving.saving_lib import save_model
+
+    content = io.BytesIO()
+    if as_h5:
+        with h5py.File(content, "w") as file:
+            save_model_to_hdf5(model, file)
+    else:
+        save_model(model, content)
+    return content.getbuffer()
 
 
 def current_value(variable: keras.Variable) -> np.ndarray:

@@ -1,9 +1,11 @@
 """Reading settings files, and writing files so that a failure loses nothing."""
 
 import contextlib
+import errno
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +17,7 @@ MAX_TEXT_BYTES = 4 * 2**20
 
 # A SavedModel or a folder of images may also hold an earlier result.
 _NEVER_READ_FROM_FOLDERS = (".h", ".h5", ".html", ".json", ".keras", ".onnx", ".tflite")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def as_path(path: PathLike) -> Path:
@@ -46,13 +49,26 @@ def protect(output: PathLike | None, *inputs: object) -> None:
 
 
 @contextlib.contextmanager
-def draft_beside(path: Path) -> Iterator[Path]:
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder. If it runs out of room, the error says where it is."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise TfquantError(
+            f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Make room, or set TMPDIR to another folder."
+        ) from error
+
+
+@contextlib.contextmanager
+def draft_beside(path: Path, suffix: str = "") -> Iterator[Path]:
     """Yields a free name in the folder of `path`, and afterwards removes whatever has that name.
 
     It is not in a temporary folder: on Windows, what is moved out of one keeps its owner-only rights.
     """
-    # Keras picks the file format by a lower-case suffix.
-    draft = path.parent / f".tfquant-{secrets.token_hex(8)}{path.suffix.lower()}"
+    draft = path.parent / f".tfquant-{secrets.token_hex(8)}{suffix}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -60,12 +76,31 @@ def draft_beside(path: Path) -> Iterator[Path]:
         finally:
             shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
     except OSError as error:
-        raise TfquantError(f"Cannot write {path}: {error.strerror or error}. Choose another path.") from error
+        remedy = "Make room, or choose another path" if error.errno in _NO_ROOM else "Choose another path"
+        raise TfquantError(f"Cannot write {path}: {error.strerror or error}. {remedy}.") from error
 
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Yields a draft's path; the draft replaces `path` only if the block completes."""
-    with draft_beside(path := as_path(path)) as draft:
+    """Yields a draft's path. If the block completes, the draft replaces the file that `path` is or links to."""
+    path = as_path(path)
+    target = Path(os.path.realpath(path)) if path.is_symlink() else path
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise TfquantError(f"Cannot write {path}: it is a device or a pipe. Choose the path of a file.")
+    with draft_beside(target, path.suffix.lower()) as draft:
+        if target.is_file():
+            draft.touch(0o600)  # What replaces a private file is never readable by others.
         yield draft
-        draft.replace(path)
+        keep_permissions(target, draft)
+        draft.replace(target)
+
+
+def keep_permissions(earlier: Path, new: Path) -> None:
+    """Gives `new` the mode of the file that it replaces, if any, and its owner and group as far as one may."""
+    if not earlier.is_file():
+        return
+    status = earlier.stat()
+    for owner in ({"group": status.st_gid}, {"user": status.st_uid}) if os.name == "posix" else ():
+        with contextlib.suppress(PermissionError):
+            shutil.chown(new, **owner)
+    shutil.copymode(earlier, new)

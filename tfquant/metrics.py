@@ -47,16 +47,14 @@ class Gap:
             self.choices += agree.size
             self.same_choices += int(agree.sum())
         if self.divergence is not None:
-            are_logits = reference.min() < 0 or not np.allclose(reference.sum(-1), 1, atol=1e-2)
-            wanted, found = (log_softmax(x if are_logits else np.log(x + 1e-12), -1) for x in (reference, actual))
-            self.divergence += float((np.exp(wanted) * (wanted - found)).sum())
+            if not are_logits(reference):
+                reference, actual = np.log(reference + 1e-12), np.log(actual + 1e-12)
+            self.divergence += divergence(reference, actual)
 
     @property
     def sqnr(self) -> float:
         """Signal to quantization noise, in dB. Infinite if there is no difference."""
-        if not self.noise:
-            return math.inf
-        return 10 * math.log10(self.signal / self.noise) if self.signal and self.noise < math.inf else -math.inf
+        return decibels(self.signal, self.noise)
 
     @property
     def agreement(self) -> float | None:
@@ -88,6 +86,29 @@ class Gap:
         return f"{kl}{errors}{same_class}"
 
 
+def decibels(signal: float, noise: float) -> float:
+    """Their ratio. It is infinite without noise, and minus infinity for noise that is not finite."""
+    if not noise:
+        return math.inf
+    return 10 * math.log10(signal / noise) if signal and noise < math.inf else -math.inf
+
+
+def are_logits(scores: np.ndarray) -> bool:
+    """Whether these are not probabilities along their last axis."""
+    return bool(scores.min() < 0 or not np.allclose(scores.sum(-1), 1, atol=1e-2))
+
+
+@np.errstate(invalid="ignore")
+def divergence(reference: np.ndarray, actual: np.ndarray) -> float:
+    """The KL divergence of the predictions of `actual` logits from those of the reference, summed over the rows."""
+    total = 0.0
+    for sample in zip(reference, actual, strict=True):  # One at a time, since float64 takes much memory.
+        wanted, found = (log_softmax(np.asarray(logits, np.float64), -1) for logits in sample)
+        probabilities = np.exp(wanted)
+        total += float(np.sum(probabilities * (wanted - found), where=probabilities > 0))
+    return math.inf if math.isnan(total) else max(total, 0.0)
+
+
 def add_outputs(gaps: Iterable[Gap], references: Iterable[ArrayLike], outputs: Iterable[ArrayLike]) -> None:
     for gap, reference, output in zip(gaps, references, outputs, strict=True):
         if np.asarray(output).dtype != object:  # Strings have no error.
@@ -104,4 +125,4 @@ def noise_of(sqnr: float) -> float:
 
 
 def sqnr_of(noise: float) -> float:
-    return Gap(signal=1, noise=noise).sqnr
+    return decibels(1, noise)

@@ -5,40 +5,28 @@ import functools
 import logging
 import os
 import sys
-import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from tfquant.errors import TfquantWarning
+from tfquant.sharing import shared
 
 DEBUG = bool(os.environ.get("TFQUANT_DEBUG"))
 
 _LOGGERS = ("absl", "onnx_ir", "tensorflow", "tf2onnx")
 
-_lock = threading.Lock()
-_measures = contextlib.ExitStack()
-_users = 0
 
-
-@contextlib.contextmanager
+@shared
 def quiet() -> Iterator[None]:
-    """A context and a decorator. What it changes belongs to the process, so nested and parallel uses share it."""
-    global _users
-    with _lock:
-        if not (_users or DEBUG):
+    """A context and a decorator."""
+    with contextlib.ExitStack() as measures:
+        if not DEBUG:
             streams = [stream for stream in (sys.__stdout__, sys.__stderr__) if stream and not stream.closed]
             for measure in (_own_warnings_only(), _loggers_off(), *map(_native_logs_off, streams)):
-                _measures.enter_context(measure)
-        _users += 1
-    try:
+                measures.enter_context(measure)
         yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                _measures.close()
 
 
 @contextlib.contextmanager

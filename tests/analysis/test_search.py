@@ -50,7 +50,7 @@ def test_measures_the_rounding_that_quantize_uses():
     keras.utils.set_random_seed(0)
     model, images = small_cnn(), normal(64, 8, 8, 1)
     base = Recipe([Rule(weight="int4")], equalize=False)
-    noise = measure_widths(model, base, None, batches(images, model.input), ["conv1", "classifier"], [2, 4])
+    noise = measure_widths(model, base, None, lambda inputs: batches(images, inputs), ["conv1", "classifier"], [2, 4])
     for name, row in zip(["conv1", "classifier"], noise, strict=True):
         quantized = tfquant.quantize(model, images, Recipe([Rule(name=name, weight="int4")], equalize=False))
         assert -10 * np.log10(row[1]) == pytest.approx(sqnr(model(images), quantized(images)), abs=0.05)
@@ -124,12 +124,26 @@ def test_a_name_that_nested_models_repeat():
         ({"max_bytes": "1MB"}, "finite number"),
         ({"average_bits": 4, "bits": (1, 4)}, "from 2 to 16"),
         ({"average_bits": 4, "recipe": "fp8"}, "no layer .* integer weights"),
-        ({"min_sqnr": 20}, "several times"),
     ],
 )
 def test_bad_input(options, message):
     with pytest.raises(TfquantError, match=message):
         tfquant.search(two_branches(), iter([ROWS]), **options)
+
+
+@pytest.mark.parametrize("kind", ["stateful", "paired"])
+def test_a_state_is_carried_as_quantize_carries_it(kind):
+    frames, recipe = np.sin(np.arange(512, dtype="float32") / 5).reshape(128, 1, 4), Recipe.preset("int8")
+    x, h = keras.Input((1, 4), batch_size=1, name="x"), keras.Input((8,), batch_size=1, name="h")
+    if kind == "stateful":
+        model = keras.Model(x, layers.Dense(2)(layers.SimpleRNN(8, stateful=True)(x)))
+    else:
+        state = layers.SimpleRNN(8, name="next_h")(x, initial_state=h)
+        model, recipe = keras.Model([x, h], [layers.Dense(2)(state), state]), recipe.replace(states={"h": "next_h"})
+    found = tfquant.search(model, iter(frames), min_sqnr=22, recipe=recipe)
+    result = tfquant.compare(model, tfquant.quantize(model, frames, found), frames)
+    assert result.sqnr >= 22 and result.average_bits < 7
+    assert kind == "paired" or not model.layers[1].states[0].numpy().any()
 
 
 def test_a_budget_is_spent_over_groups_and_tables():

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import Input, Model, Sequential, ops
 from keras import layers as L
 
@@ -139,3 +140,11 @@ def test_large_float_weights_are_stored_once_in_their_final_layout(tmp_path):
     report = tfquant.export(model, tmp_path / "model.onnx")
     assert report.size < 4.05 * model.count_params()
     assert sqnr(model(data), run_onnx(report.path, data)[0]) > 100
+
+
+def test_strings_from_a_dataset_are_checked_as_text(tmp_path):
+    city = keras.Input((1,), dtype="string")
+    ids = keras.layers.StringLookup(vocabulary=["Oslo", "Łódź"])(city)
+    model, names = keras.Model(city, keras.layers.Embedding(3, 4)(ids)), [["Oslo"], ["Łódź"], ["Lima"]]
+    path = tfquant.export(model, tmp_path / "model.onnx", tf.data.Dataset.from_tensors(names)).path
+    np.testing.assert_array_equal(tfquant.run(path, tf.constant(names)), model(tf.constant(names)))

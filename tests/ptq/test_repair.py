@@ -109,7 +109,7 @@ def test_a_healthy_model_is_left_alone_and_remembers_its_figure(tmp_path):
         quantized(x), tfquant.quantize(model, x, Recipe.preset("int8").replace(repair=False))(x)
     )
     quantized.save(tmp_path / "model.h5")
-    figure = read_record(tfquant.load(tmp_path / "model.h5")).sqnrs["classifier"]
+    figure = read_record(tfquant.load(tmp_path / "model.h5")).check.sqnrs["classifier"]
     assert figure == pytest.approx(sqnr(model(x), quantized(x)), abs=0.3)
     assert f"{figure:.1f} dB" in str(tfquant.export(tmp_path / "model.h5", tmp_path / "model.onnx"))
 

@@ -62,7 +62,8 @@ def test_the_test_vector_is_what_the_runtime_computes(quantized, header, languag
     interpreter.set_input(np.frombuffer(x, np.int8).reshape(shape), 0)
     interpreter.invoke()
     assert interpreter.get_output(0).tobytes() == y
-    assert sqnr(quantized(IMAGES[:1])[0], (np.frombuffer(y, np.int8) - grids[3]) * grids[2]) > 35
+    image = (np.frombuffer(x, np.int8) - grids[1]) * grids[0]
+    assert sqnr(quantized(image.reshape(shape))[0], (np.frombuffer(y, np.int8) - grids[3]) * grids[2]) > 35
 
 
 def test_the_resolver_gets_each_operator(header):
@@ -92,3 +93,10 @@ def test_a_header_for_the_npu_holds_the_compiled_model(quantized, tmp_path):
     assert "AddEthosU()" in report.path.read_text() and report.findings.arena_size > report.findings.vela.memory["SRAM"]
     with pytest.raises(TfquantError, match=r"has no \.h files. Use target='tflite-micro'"):
         tfquant.export(quantized, tmp_path / "npu.h", target="ryzen-ai")
+
+
+def test_a_header_holds_nothing_of_the_data_that_it_was_checked_on(quantized, tmp_path):
+    texts = [
+        tfquant.export(quantized, tmp_path / "m.h", normal(4, 8, 8, 1, seed=seed)).path.read_text() for seed in (1, 2)
+    ]
+    assert texts[0] == texts[1]

@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 SCRIPT = Path(__file__).with_name("replicas.py")
 
 
@@ -27,7 +25,6 @@ def results_of(*processes):
     return [json.loads(stdout.splitlines()[-1]) for stdout, _ in outputs]
 
 
-@pytest.mark.slow
 def test_mirrored_fit_keeps_ranges_identical_and_is_deterministic():
     ((uncalibrated, calibrated, repeated),) = results_of(start("mirrored"))
     for run in (uncalibrated, calibrated):
@@ -37,7 +34,6 @@ def test_mirrored_fit_keeps_ranges_identical_and_is_deterministic():
     assert repeated == calibrated
 
 
-@pytest.mark.slow
 def test_two_workers_end_with_identical_ranges():
     with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
         cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in (one, other)]}

@@ -117,7 +117,6 @@ def test_regularizers_and_constraints_act_on_the_unfolded_weights():
 
 
 @pytest.mark.parametrize("name", ["model.keras", "model.weights.h5"])
-@pytest.mark.slow
 def test_resuming_from_a_checkpoint_continues_exactly(name, tmp_path):
     model, only_weights = untrained(), "weights" in name
     quantized = tfquant.quantize(model, None, "w4a4")
@@ -134,7 +133,6 @@ def test_resuming_from_a_checkpoint_continues_exactly(name, tmp_path):
     np.testing.assert_array_equal(resumed(X), quantized(X))
 
 
-@pytest.mark.slow
 def test_mixed_precision_policy():
     keras.config.set_dtype_policy("mixed_float16")
     try:

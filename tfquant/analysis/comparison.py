@@ -8,10 +8,11 @@ import numpy as np
 from tfquant.analysis import advice
 from tfquant.analysis.exported import FileComparison, compare_file
 from tfquant.analysis.inspection import activation_format, average_bits, weight_format
-from tfquant.analysis.measuring import Activation, Measurements, gaps_for, is_full, weighted_nodes
+from tfquant.analysis.measuring import Activation, Measurements, sensitivity_sample, weighted_nodes
 from tfquant.analysis.results import Comparison, Distribution, Error, Finding, LayerComparison
 from tfquant.analysis.scoring import Scorer, with_labels
 from tfquant.analysis.units import Unit, bytes_of, units_of
+from tfquant.data import Columns
 from tfquant.errors import TfquantError
 from tfquant.exporting.running import is_runnable
 from tfquant.files import as_path
@@ -20,8 +21,9 @@ from tfquant.layers.carry import Carry
 from tfquant.loading import as_model
 from tfquant.metrics import add_outputs, sqnr_of, worst_sqnr
 from tfquant.progress import progress
+from tfquant.ptq.quality import gaps_for
 from tfquant.ptq.sensitivity import Probe
-from tfquant.ptq.streams import batches_for
+from tfquant.ptq.streams import batches_for, parts_of
 from tfquant.ptq.twins import Twins
 from tfquant.quiet import quiet
 
@@ -72,12 +74,14 @@ def compare(
         raise TfquantError("The models differ in their inputs or outputs. Pass the model that was quantized.")
     units, twins = units_of(grids), Twins(graph, record.recipe, model, example)
 
-    stream = batches_for(model, record.states, data, graph.inputs, steps=steps, batch_size=batch_size)
+    record = record.checked_against(quantized)
+    columns = Columns(record.columns)
+    stream = batches_for(model, record.states, data, graph.inputs, steps=steps, batch_size=batch_size, columns=columns)
     if labels is not None:
         stream = with_labels(stream, labels, uses_all=steps is None)
     gaps = dict(zip(graph.output_names, gaps_for(source), strict=True))
     measured, carry, samples = Measurements(twins, units), Carry(), 0
-    sample: list[list[np.ndarray]] = []
+    drawn = sensitivity_sample(model)
     for batch in progress(stream, "Comparing"):
         with carry.step():
             references, outputs = source.run(batch.inputs), measured.add(batch.inputs)
@@ -85,9 +89,10 @@ def compare(
         if batch.labels is not None:
             scorer.add(batch.labels, references[0], outputs[0])
         samples += batch.size
-        sample += [] if is_full(sample) else [batch.inputs]
+        drawn.add(batch)
     score = scorer.finish()
 
+    sample = parts_of(drawn, graph)
     noises = _sensitivities(twins, units, sample)
     by_hand = Note(quantized.name, "it records no recipe, so each layer is compared with its own unrounded weights")
     return Comparison(
@@ -103,7 +108,7 @@ def compare(
         average_bits=average_bits(units),
         layers=[_layer(unit, measured, noises) for unit in units],
         findings=_findings(noises, measured, record),
-        notes=list(record.notes) if record.recipe else [by_hand],
+        notes=[*record.notes, *record.check.notes] if record.recipe else [by_hand],
     )
 
 

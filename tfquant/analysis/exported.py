@@ -1,7 +1,6 @@
 """`compare` for an exported file: what the user gets in its runtime."""
 
 import statistics
-import tempfile
 import time
 import warnings
 from dataclasses import dataclass
@@ -11,19 +10,20 @@ import keras
 import numpy as np
 
 from tfquant.analysis.display import Result, printable
-from tfquant.analysis.measuring import gaps_for
 from tfquant.analysis.scoring import Score, Scorer, with_labels
-from tfquant.data import Data, input_names
+from tfquant.data import Columns, Data, input_names
 from tfquant.data.streams import Feedback, steps_of
 from tfquant.errors import TfquantError, TfquantWarning
 from tfquant.exporting import export
 from tfquant.exporting.running import links_in, open_file, stepper
 from tfquant.exporting.session import Session
+from tfquant.files import scratch_folder
 from tfquant.graph import Graph, Note, example_for, quantizers_in, trace
 from tfquant.graph.states import open_states
 from tfquant.graph.stepping import traced_steps
 from tfquant.metrics import Gap, worst_sqnr
 from tfquant.progress import progress
+from tfquant.ptq.quality import gaps_for
 
 # Each file is timed at least this often, and until this many seconds have passed.
 _TIMINGS, _SECONDS = 5, 0.5
@@ -78,7 +78,9 @@ def compare_file(
     graph = trace(model, example)
     open_states(graph, {})
     _check_interface(graph, session, path)
-    stream, links = steps_of(data, graph.inputs, links_in(session), steps, batch_size)
+    stream, links = steps_of(
+        data, graph.inputs, links_in(session), steps, batch_size, Columns(session.metadata.columns)
+    )
     if labels is not None:
         stream = with_labels(stream, labels, uses_all=steps is None)
 
@@ -140,7 +142,7 @@ def _float_file(model: keras.Model, like: Session, path: Path, sample: Data) -> 
     if quantizers_in(model):
         raise TfquantError("The model is quantized; pass the float one for that.")
     layout = "NCHW" if like.metadata.channels_first else "NHWC"
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+    with scratch_folder() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", TfquantWarning)
         report = export(model, Path(folder, f"float{path.suffix}"), sample, batch_size=like.batch_size, layout=layout)
         return open_file(report.path), report.size

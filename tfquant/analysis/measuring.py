@@ -1,6 +1,5 @@
 """One pass over the data that runs the float and the quantized model side by side."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +8,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfquant import _internals
 from tfquant.analysis.units import Unit
+from tfquant.data import Sample
 from tfquant.errors import TfquantError
-from tfquant.graph import Graph, Node, is_float, quantizers_in
+from tfquant.graph import Node, is_float, quantizers_in
 from tfquant.layers.usage import Usage, add_energies
 from tfquant.metrics import Gap
 from tfquant.ptq.histogram import Histogram
 from tfquant.ptq.preview import Channels
+from tfquant.ptq.streams import sample_for
 from tfquant.ptq.twins import Twins, aliases
 
 
@@ -87,18 +87,10 @@ def weighted_nodes(unit: Unit) -> list[Node]:
     return [node for node in unit.nodes if any(quantizer.precision for quantizer in quantizers_in(node.layer))]
 
 
-def is_full(sample: list[list[np.ndarray]]) -> bool:
-    """Whether these batches are enough to measure sensitivity on. Large inputs need, and allow, fewer samples."""
-    values = sum(math.prod(x.shape) for inputs in sample for x in inputs)
-    return sum(len(inputs[0]) for inputs in sample) >= 256 or values >= 2**21
+def sensitivity_sample(model: keras.Model) -> Sample:
+    """An empty one, with room for enough to measure sensitivity on. Large inputs need, and allow, fewer samples."""
+    return sample_for(model, 256, 2**21)
 
 
 def _side(structure: Any, side: str) -> Any:
     return keras.tree.map_structure(lambda x: getattr(x, side) if isinstance(x, _Pair) else x, structure)
-
-
-def gaps_for(graph: Graph) -> list[Gap]:
-    """One for each output. One that scores every row of a table for each token is a language model's."""
-    tables = (layer for node in graph.nodes for layer in _internals.all_layers(node.layer))
-    sizes = {layer.input_dim for layer in tables if isinstance(layer, keras.layers.Embedding)}
-    return [Gap(divergence=0.0 if y.ndim == 3 and y.shape[-1] in sizes else None) for y in graph.flat_outputs]

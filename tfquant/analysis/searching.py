@@ -1,8 +1,9 @@
 """`search`: a bit width for each layer's weights, within a budget."""
 
+import functools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -11,15 +12,16 @@ import numpy as np
 from tfquant.analysis.assignment import choose, total
 from tfquant.analysis.units import Unit, bits_of, units_of
 from tfquant.analysis.widths import measure_widths, weight_format
-from tfquant.data import Batch, batches
 from tfquant.errors import TfquantError
 from tfquant.formats.base import is_whole
-from tfquant.graph import annotate, example_for, trace
+from tfquant.graph import Graph, annotate, example_for, trace
 from tfquant.layers import ChannelScale
+from tfquant.layers.carry import Carry
 from tfquant.loading import as_model
 from tfquant.metrics import Gap, add_outputs, noise_of, worst_sqnr
-from tfquant.ptq import quantize
-from tfquant.ptq.stages import plan
+from tfquant.ptq.checking import check_and_repair
+from tfquant.ptq.stages import calibrated, plan
+from tfquant.ptq.streams import Reader, batches_for, repeatable
 from tfquant.quiet import quiet
 from tfquant.recipe import Recipe, RecipeLike, Rule, as_recipe
 
@@ -59,28 +61,44 @@ def search(
         steps: The most batches to take from `data`.
         batch_size: Samples to run at once.
     """
-    _check_budget(data, average_bits=average_bits, max_bytes=max_bytes, min_sqnr=min_sqnr)
+    _check_budget(average_bits=average_bits, max_bytes=max_bytes, min_sqnr=min_sqnr)
     widths = _widths(bits, _ANY_WIDTH if max_bytes is None else _STORED_WIDTHS)
     model, base = as_model(model), as_recipe(recipe)
     example, data = example_for(model, data)
     graph = plan(model, base, example).graph
     units = units_of(annotate(graph))
-    free = list(filter(_is_free, units))
-    if not free:
+    if not any(map(_is_free, units)):
         raise TfquantError(f"The recipe gives no layer of {model.name!r} integer weights. Start from one like 'int8'.")
 
-    def stream() -> Iterator[Batch]:
-        return batches(data, graph.inputs, steps=steps, batch_size=batch_size)
+    read = functools.partial(batches_for, model, base.states, data, steps=steps, batch_size=batch_size)
+    with repeatable(read, data) as reader:
+        return _search(model, example, reader, base, units, widths, average_bits, max_bytes, min_sqnr)
+
+
+def _search(
+    model: keras.Model,
+    example: Any,
+    read: Reader,
+    base: Recipe,
+    units: list[Unit],
+    widths: list[int],
+    average_bits: float | None,
+    max_bytes: int | None,
+    min_sqnr: float | None,
+) -> Recipe:
+    free = list(filter(_is_free, units))
 
     def recipe_for(choice: Iterable[int]) -> Recipe:
         return _with_widths(base, free, (widths[index] for index in choice))
 
     def noise() -> np.ndarray:
         typical = _with_widths(base, free, [_TYPICAL_WIDTH] * len(free))
-        return measure_widths(model, typical, example, stream(), [unit.name for unit in free], widths)
+        return measure_widths(model, typical, example, read, [unit.name for unit in free], widths)
 
     def sqnr(choice: Iterable[int]) -> float:
-        return _sqnr(model, quantize(model, data, recipe_for(choice), steps=steps, batch_size=batch_size), stream())
+        attempt = functools.partial(calibrated, model, example, read)
+        best, _ = check_and_repair(model, recipe_for(choice), example, attempt)
+        return _sqnr(trace(model, example), best.graph, read)
 
     sizes = [[size for size, _ in unit.weights] for unit in free]
     cost = np.outer(list(map(sum, sizes)), widths)
@@ -122,12 +140,11 @@ def _fewest_bits(
     return widest
 
 
-def _sqnr(model: keras.Model, quantized: keras.Model, stream: Iterator[Batch]) -> float:
-    graph = trace(quantized)
-    gaps = [Gap() for _ in graph.flat_outputs]
-    for batch in stream:
-        references = model(keras.tree.pack_sequence_as(graph.inputs, batch.inputs), training=False)
-        add_outputs(gaps, keras.tree.flatten(references), graph.run(batch.inputs))
+def _sqnr(source: Graph, quantized: Graph, read: Reader) -> float:
+    gaps, carry = [Gap() for _ in source.flat_outputs], Carry()
+    for batch in read(quantized.inputs):
+        with carry.step():
+            add_outputs(gaps, source.run(batch.inputs), quantized.run(batch.inputs))
     return worst_sqnr(gaps)
 
 
@@ -154,15 +171,13 @@ def _is_free(unit: Unit) -> bool:
     return bool(wrappers) and all(x.weight_precision and x.weight_precision.is_integer for x in wrappers)
 
 
-def _check_budget(data: Any, **budgets: Any) -> None:
+def _check_budget(**budgets: Any) -> None:
     given = {name: value for name, value in budgets.items() if value is not None}
     if len(given) != 1:
         raise TfquantError(f"search takes one budget. Give exactly one of {', '.join(budgets)}.")
     for name, value in given.items():
         if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
             raise TfquantError(f"{name} must be a finite number, not {value!r}.")
-    if "min_sqnr" in given and isinstance(data, Iterator):
-        raise TfquantError("min_sqnr reads the data several times. Pass the function that makes this generator.")
 
 
 def _widths(bits: Any, default: Sequence[int]) -> list[int]:

@@ -1,29 +1,33 @@
 """What each bit width of a layer's weights costs at the model's output."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from tfquant.analysis.measuring import is_full
+from tfquant.analysis.measuring import sensitivity_sample
 from tfquant.analysis.units import Unit, units_of
 from tfquant.data import Batch
+from tfquant.data.sampling import ranks_of
 from tfquant.formats import Integer
 from tfquant.graph import Node, annotate
 from tfquant.graph.graph import Runner
 from tfquant.layers import QuantizeWrapper
+from tfquant.layers.carry import Carry, state_variables
 from tfquant.progress import progress
 from tfquant.ptq.moments import Moments
 from tfquant.ptq.sensitivity import Changes, Probe
 from tfquant.ptq.stages import moments_for, plan, round_weights
+from tfquant.ptq.streams import Reader, parts_of
 from tfquant.ptq.twins import Twins
 from tfquant.recipe import Precision, Recipe
 
 # From here on each further bit quarters the noise, so wider formats need no measuring.
 _WIDEST_MEASURED = 5
-_HELD_OUT_EVERY = 4
+_HELD_OUT_ONE_IN = 4
 
 
 def weight_format(bits: int, like: Precision) -> str:
@@ -33,15 +37,15 @@ def weight_format(bits: int, like: Precision) -> str:
 
 
 def measure_widths(
-    model: keras.Model, recipe: Recipe, example: Any, stream: Iterator[Batch], names: list[str], bits: Sequence[int]
+    model: keras.Model, recipe: Recipe, example: Any, read: Reader, names: list[str], bits: Sequence[int]
 ) -> np.ndarray:
     """For each named layer and each width, the output noise when only those weights are quantized.
 
     Each layer is equalized and rounded as `quantize` does it. `bits` rise.
     """
-    graph, _, _, stream = plan(model, recipe, example, lambda _: stream)
+    graph = plan(model, recipe, example, read).graph
     twins, moments = Twins(graph, recipe, model, example), moments_for(graph)
-    probe = Probe(twins, _gather(twins, stream, moments))
+    probe = Probe(twins, _gather(model, twins, read, moments))
 
     measured = [width for width in bits if width <= _WIDEST_MEASURED] or [bits[0]]
     noise = {}
@@ -55,8 +59,10 @@ def measure_widths(
     return np.array([noise[name] for name in names])
 
 
-def _gather(twins: Twins, stream: Iterator[Batch], moments: dict[QuantizeWrapper, Moments]) -> list[list[np.ndarray]]:
-    """Feeds the moments, and returns batches that they have not seen, if there is more than one.
+def _gather(
+    model: keras.Model, twins: Twins, read: Reader, moments: dict[QuantizeWrapper, Moments]
+) -> list[list[np.ndarray]]:
+    """Feeds the moments, and returns samples that they have not seen, if there is more than one batch.
 
     Rounding is fitted to the moments, so on their own samples the largest layers would look far too robust.
     """
@@ -66,13 +72,22 @@ def _gather(twins: Twins, stream: Iterator[Batch], moments: dict[QuantizeWrapper
             moments[node.layer].add(twins.scaled(node.inputs[0], args[0]))
         return twins.exact(node, args, kwargs)
 
-    sample: list[list[np.ndarray]] = []
-    for index, batch in enumerate(progress(stream, "Calibrating")):
-        if index % _HELD_OUT_EVERY == 1 and not is_full(sample):
-            sample.append(batch.inputs)
-        else:
-            twins.graph.run(batch.inputs, run)
-    return sample or [batch.inputs]
+    graph, carry = twins.graph, Carry()
+    held_out, seen = sensitivity_sample(model), sensitivity_sample(model)
+    stream = read(graph.inputs)
+    first = list(itertools.islice(stream, 2))
+    can_part = len(first) > 1 and not graph.flat_inputs[0].shape[0] and not state_variables(model)
+    for batch in progress(itertools.chain(first, stream), "Calibrating"):
+        is_held = (ranks_of(batch) % _HELD_OUT_ONE_IN == 0) & can_part
+        held_out.add(Batch([x[is_held] for x in batch.inputs]))
+        if not is_held.all():
+            seen.add(rest := Batch([x[~is_held] for x in batch.inputs]))
+            with carry.step():
+                graph.run(rest.inputs, run)
+    sample = parts_of(held_out if held_out.size else seen, graph)
+    if not seen.size:
+        graph.run(sample[0], run)
+    return sample
 
 
 def _noise_at(

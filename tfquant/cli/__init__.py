@@ -1,27 +1,27 @@
-"""The `tfquant` command. Nothing here loads TensorFlow until the flags have been read."""
+"""The `tfquant` command. `tfquant_command` has its flags, and starts it."""
 
+import functools
 import io
 import sys
 import warnings
 from collections.abc import Sequence
 
-from tfquant.cli.arguments import make_parser
+from tfquant.cli.commands import dispatch
 from tfquant.errors import TfquantError, TfquantWarning, summary
 from tfquant.quiet import DEBUG, quiet
+from tfquant_command.arguments import make_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one subcommand. The user sees tfquant's own messages, and no other library's."""
     arguments = make_parser().parse_args(argv)
-    from tfquant.cli.commands import dispatch
-
     with quiet(), warnings.catch_warnings():
         if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a letter of a layer's or file's name.
             sys.stdout.reconfigure(errors="backslashreplace")
         if not DEBUG:
             warnings.simplefilter("ignore")
         warnings.simplefilter("always", TfquantWarning)
-        warnings.showwarning = _show_warning
+        warnings.showwarning = functools.partial(_show_warning, set())
         try:
             dispatch(arguments)
         except KeyboardInterrupt:
@@ -35,5 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"tfquant: warning: {message}", file=sys.stderr)
+def _show_warning(shown: set[str], message: Warning | str, *_: object, **__: object) -> None:
+    """Each once, although the data is read more often."""
+    if str(message) not in shown:
+        shown.add(str(message))
+        print(f"tfquant: warning: {message}", file=sys.stderr)

@@ -4,6 +4,7 @@ import json
 import runpy
 from argparse import Namespace
 from collections.abc import Collection
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,14 @@ import numpy as np
 
 import tfquant
 from tfquant.analysis.results import Comparison
-from tfquant.data import Data, Nested, input_names, read_data
+from tfquant.data import Data, Nested, TableOptions, named_inputs, read_data, read_labels
 from tfquant.errors import TfquantError, check_choice, summary
-from tfquant.exporting.report import describe_sqnrs
+from tfquant.exporting.report import describe_check
 from tfquant.exporting.running import inputs_of, is_runnable, open_file
 from tfquant.files import as_path, protect, replacing
 from tfquant.graph import read_record, trace
 from tfquant.loading.frozen import frozen_inputs, is_frozen_graph, read_frozen
+from tfquant.model import save_model
 from tfquant.recipe import as_recipe
 
 
@@ -34,11 +36,11 @@ def quantize(arguments: Namespace) -> None:
     check_choice("model file type", output.suffix.lower(), (".h5", ".keras"))
     model = _model(arguments, arguments.model)
     quantized = tfquant.quantize(model, _data(arguments, model, recipe.states), recipe, steps=arguments.steps)
-    with replacing(output) as draft:
-        quantized.save(draft)
+    save_model(quantized, output)
     print(f"Wrote {output}." if arguments.data else f"Wrote {output}. It has no ranges yet: train it before export.")
-    if sqnrs := read_record(quantized).sqnrs:
-        print(describe_sqnrs(sqnrs))
+    check = read_record(quantized).check
+    if check.sqnrs:
+        print(describe_check(check.sqnrs, check.kls))
 
 
 def export(arguments: Namespace) -> None:
@@ -87,7 +89,7 @@ def compare(arguments: Namespace) -> None:
     model = _model(arguments, arguments.model)
     quantized = arguments.quantized if is_file else _model(arguments, arguments.quantized)
     states = open_file(quantized).metadata.states if is_file else read_record(quantized).states
-    labels = np.asarray(read_data(arguments.labels, [], ["y"])) if arguments.labels else None
+    labels = read_labels(arguments.labels) if arguments.labels else None
     result = tfquant.compare(model, quantized, _data(arguments, model, states), labels, steps=arguments.steps)
     if arguments.output and isinstance(result, Comparison):
         result.save(arguments.output)
@@ -97,7 +99,7 @@ def compare(arguments: Namespace) -> None:
 def search(arguments: Namespace) -> None:
     model = _model(arguments, arguments.model)
     options = {name: getattr(arguments, name) for name in ("average_bits", "max_bytes", "min_sqnr", "recipe", "steps")}
-    recipe = tfquant.search(model, _data(arguments, model), **options)
+    recipe = tfquant.search(model, _data(arguments, model, as_recipe(arguments.recipe).states), **options)
     if arguments.output:
         recipe.save(arguments.output)
     print(f"Wrote {arguments.output}." if arguments.output and not arguments.json else recipe.to_json().rstrip())
@@ -125,13 +127,10 @@ def _data(arguments: Namespace, model: keras.Model | str, states: Collection[str
 def _read(arguments: Namespace, inputs: Nested[keras.KerasTensor], states: Collection[str]) -> Data:
     """The data for the inputs that are not states."""
     if states:
-        inputs = {
-            name: x
-            for name, x in zip(input_names(inputs), keras.tree.flatten(inputs), strict=True)
-            if name not in states
-        }
+        inputs = {name: x for name, x in named_inputs(inputs).items() if name not in states}
     options = {name: getattr(arguments, name) for name in ("key", "scale", "mean", "std")}
-    return read_data(arguments.data, inputs, input_names(inputs), **options)
+    table = TableOptions(**{field.name: getattr(arguments, field.name) for field in fields(TableOptions)})
+    return read_data(arguments.data, inputs, table=table, **options)
 
 
 def _show(arguments: Namespace, result: Any) -> None:

@@ -12,6 +12,7 @@ from tfquant.graph import Graph, Node, place_quantizers, prepare, write_record
 from tfquant.graph.sites import sites_of
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike, Objects
+from tfquant.model import save_model
 from tfquant.quiet import quiet
 from tfquant.recipe import Precision, Recipe, resolve
 from tfquant.registry import activation_of
@@ -87,8 +88,7 @@ class VitisInspector:
                 draft.write_text("\n".join([total, *lines.values(), ""]), encoding="utf-8")
         if dump_model:
             write_record(graph, recipe)
-            with replacing(dump_model_file) as draft:
-                graph.to_model().save(draft)
+            save_model(graph.to_model(), dump_model_file)
         return results
 
 

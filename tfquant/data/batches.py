@@ -1,5 +1,6 @@
 """From elements to checked batches of one size, in the order of the model's inputs."""
 
+import dataclasses
 import itertools
 import math
 import os
@@ -9,8 +10,12 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
+from tfquant.data.columns import Columns
+from tfquant.data.conforming import cast, input_names, named_inputs, shaped
 from tfquant.data.files import read_data
-from tfquant.data.sources import Data, Nested, elements, is_array
+from tfquant.data.frames import is_frame, read_frame
+from tfquant.data.sources import Chunks, Data, Nested, elements, is_array
+from tfquant.data.tables import Table
 from tfquant.errors import TfquantError, suggestion
 
 MAX_UNCOUNTED_SAMPLES = 100_000
@@ -30,30 +35,33 @@ class Batch(NamedTuple):
 
 
 def batches(
-    data: Data, inputs: Nested[keras.KerasTensor], *, steps: int | None = None, batch_size: int | None = None
+    data: Data,
+    inputs: Nested[keras.KerasTensor],
+    *,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    columns: Columns | None = None,
 ) -> Iterator[Batch]:
     """Streams any kind of data for a model whose symbolic `inputs` are given, nested as the model has them.
 
-    The batches do not depend on how the data was batched. `steps` counts the data's own batches.
+    The batches do not depend on how the data was batched. `steps` counts the data's own batches. A table's columns
+    are matched to `columns`, or else noted there.
     """
     for name, value in (("steps", steps), ("batch_size", batch_size)):
         if value is not None and not (isinstance(value, int | np.integer) and value > 0):
             raise TfquantError(f"{name} must be a positive whole number, not {value!r}.")
-    specs = keras.tree.flatten(inputs)
+    specs, columns = keras.tree.flatten(inputs), columns or Columns()
     if isinstance(data, str | os.PathLike):
-        data = read_data(data, inputs, input_names(inputs))
+        data = read_data(data, inputs)
+    if isinstance(data, Table):
+        data = dataclasses.replace(data, known=columns)
     source, ends = elements(data, len(specs), steps)
-    pieces = _counted((_conform(element, inputs) for element in source), ends or steps is not None)
-    stream = regroup(pieces, batch_size or specs[0].shape[0])
-    for batch in itertools.islice(stream, steps if isinstance(source, list) else None):
+    pieces = (_conform(element, inputs, columns) for element in source)
+    stream = regroup(_counted(pieces, ends or steps is not None), batch_size or specs[0].shape[0])
+    has_own_batches = not isinstance(source, list | Chunks)
+    for batch in itertools.islice(stream, None if has_own_batches else steps):
         arrays = zip(batch.inputs, specs, input_names(inputs), strict=True)
-        yield Batch([_cast(x, spec.dtype, name) for x, spec, name in arrays], batch.labels)
-
-
-def input_names(inputs: Nested[keras.KerasTensor]) -> list[str]:
-    """The names that data and exported files use: a dict's keys, else the input layers' names."""
-    flat = keras.tree.flatten_with_path(inputs)
-    return [str(path[0]) if isinstance(inputs, Mapping) and len(path) == 1 else x.name for path, x in flat]
+        yield Batch([cast(x, spec.dtype, name) for x, spec, name in arrays], batch.labels)
 
 
 def generated_batch(specs: Sequence[keras.KerasTensor], size: int, *, unknown: int = 32) -> list[np.ndarray]:
@@ -63,15 +71,18 @@ def generated_batch(specs: Sequence[keras.KerasTensor], size: int, *, unknown: i
     values = [random.uniform(0, 1.99, shape) for shape in shapes]
     values = [x if "float" in spec.dtype else x.astype(int) for x, spec in zip(values, specs, strict=True)]
     return [
-        _cast(x.astype(str) if spec.dtype == "string" else x, spec.dtype, "")
+        cast(x.astype(str) if spec.dtype == "string" else x, spec.dtype, "")
         for x, spec in zip(values, specs, strict=True)
     ]
 
 
-def _conform(element: Data, inputs: Nested[keras.KerasTensor]) -> Batch:
+def _conform(element: Data, inputs: Nested[keras.KerasTensor], columns: Columns) -> Batch:
     specs, names, labels = keras.tree.flatten(inputs), input_names(inputs), None
-    if isinstance(element, tuple) and element and (len(specs) == 1 or not is_array(element[0])):
+    if isinstance(element, tuple) and element and _has_all_inputs(element[0], names):
         element, labels = element[0], element[1] if len(element) > 1 else None
+    if is_frame(element):
+        element, own_labels = read_frame(element, named_inputs(inputs), columns)
+        labels = own_labels if labels is None else labels
     if isinstance(element, Mapping):
         if missing := [name for name in names if name not in element]:
             hint = suggestion(missing[0], map(str, element))
@@ -86,7 +97,7 @@ def _conform(element: Data, inputs: Nested[keras.KerasTensor]) -> Batch:
     if len(arrays) != len(specs):
         raise TfquantError(f"The model has the inputs {names}, but the data has {len(arrays)}. Give an array for each.")
 
-    arrays = [_shaped(x, spec.shape, name) for x, spec, name in zip(arrays, specs, names, strict=True)]
+    arrays = [shaped(x, spec.shape, name) for x, spec, name in zip(arrays, specs, names, strict=True)]
     sizes = dict(zip(names, map(len, arrays), strict=True))
     if len(set(sizes.values())) > 1:
         raise TfquantError(f"The inputs have different numbers of samples: {sizes}. Give each the same number.")
@@ -97,32 +108,11 @@ def _conform(element: Data, inputs: Nested[keras.KerasTensor]) -> Batch:
     return Batch(arrays, labels if labels.shape[:1] == (len(arrays[0]),) else None)
 
 
-def _shaped(x: np.typing.ArrayLike, wanted: tuple[int | None, ...], name: str) -> np.ndarray:
-    """Adds the batch axis of a single sample, and adds or drops a trailing axis of one."""
-    try:
-        x = np.asarray(x)
-    except ValueError as error:
-        raise TfquantError(f"The samples for the input {name!r} differ in shape. Pad them, or yield each.") from error
-    shapes = [x.shape, (*x.shape, 1), (1, *x.shape), (1, *x.shape, 1), *([x.shape[:-1]] * (x.shape[-1:] == (1,)))]
-    for shape in shapes:
-        if len(shape) == len(wanted) and all(want in (None, n) for want, n in zip(wanted[1:], shape[1:], strict=True)):
-            return x.reshape(shape)
-    if x.size == 0:
-        raise TfquantError("The data is empty. Pass at least one sample.")
-    raise TfquantError(f"The input {name!r} takes shape {tuple(wanted)}, but the data has {x.shape}. Reshape the data.")
-
-
-def _cast(x: np.ndarray, dtype: str, name: str) -> np.ndarray:
-    if dtype == "string":
-        return x.astype(object)
-    if x.dtype.kind not in "biuf" and x.dtype.name != "bfloat16":
-        raise TfquantError(f"The input {name!r} takes numbers, but the data is of type {x.dtype}. Convert it.")
-    with np.errstate(over="ignore", invalid="ignore"):
-        cast = x.astype(dtype, copy=False)
-    is_mask = cast.dtype.kind == "f" and cast.size and cast.max() == 0  # An additive one may hold -inf.
-    if not (is_mask or (np.isfinite(x).all() and np.isfinite(cast).all())):
-        raise TfquantError(f"The data for the input {name!r} holds NaN or infinity. Remove or replace those samples.")
-    return cast
+def _has_all_inputs(first: Data, names: list[str]) -> bool:
+    """Whether the first part of a tuple is all the inputs, so that the second is the labels."""
+    if is_frame(first):
+        return len(names) == 1 or set(names) <= set(first.columns)
+    return len(names) == 1 or not is_array(first)
 
 
 def _counted(pieces: Iterable[Batch], ends: bool) -> Iterator[Batch]:

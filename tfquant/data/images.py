@@ -30,8 +30,8 @@ class Images:
         _, self.height, self.width, self.channels = (*specs[0].shape, 1)[:4]
         self.folder, self.normalize = folder, normalize
         readable = {suffix for suffix, kind in Image.registered_extensions().items() if kind in _KINDS}
-        visible = (p for p in folder.rglob("*") if not any(part[0] == "." for part in p.relative_to(folder).parts))
-        self.paths = sorted(path for path in visible if path.suffix.lower() in readable and path.is_file())
+        self.paths = sorted(path for path in _files_in(folder) if path.suffix.lower() in readable)
+        self.takes_integers = "int" in specs[0].dtype
         if not self.paths:
             raise TfquantError(f"There are no images in {folder}. Give a folder of PNG or JPEG files, or a .npy file.")
 
@@ -56,6 +56,7 @@ class Images:
         # Converting would clip the values to 8 bits. They stay floats, so that a dark image keeps its detail.
         scaled = Image.fromarray(np.asarray(image, np.float32) * np.float32(255 / self._whites[image.mode[0]]))
         grey = np.asarray(scaled.resize(size, Image.Resampling.BILINEAR))
+        grey = np.rint(grey.clip(0, 255)) if self.takes_integers else grey
         return np.stack([grey, grey, grey, np.full_like(grey, 255)][: self.channels], -1)
 
     @cached_property
@@ -75,3 +76,15 @@ class Images:
                     f"{peaks[kind]:g}, so {white:g} is taken as white and read as 255. For another scale, pass arrays."
                 )
         return whites
+
+
+def _files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Those that are not hidden, at any depth. Links are followed, except back to a folder `above`."""
+    above = (*above, folder.resolve())
+    for path in folder.iterdir():
+        if path.name.startswith("."):
+            continue
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in above:
+            yield from _files_in(path, above)

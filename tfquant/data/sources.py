@@ -20,10 +20,20 @@ Data = Any
 """Arrays, nested as the inputs are; a Dataset, PyDataset, iterable or function that gives those; or a path."""
 
 
-def elements(data: Data, input_count: int, steps: int | None) -> tuple[Iterable[object], bool]:
+class Chunks:
+    """Reads a file piece by piece. It ends, and its pieces are not what `steps` counts."""
+
+    def __iter__(self) -> Iterator[Data]:
+        """Yields pairs of inputs and labels, which may be None."""
+        raise NotImplementedError
+
+
+def elements(data: Data, input_count: int, steps: int | None) -> tuple[Iterable[Data], bool]:
     """The elements, and whether they are known to end."""
     if isinstance(data, str | os.PathLike):
         raise TfquantError(f"This model's inputs are unknown, so {data} cannot be read for it. Pass arrays.")
+    if isinstance(data, Chunks):
+        return data, True
     if isinstance(data, tf.data.Dataset):
         size = int(data.cardinality())
         return _limited(data, steps, endless=size == tf.data.INFINITE_CARDINALITY), size >= 0
@@ -53,8 +63,14 @@ def peek(data: Data) -> tuple[Nested[np.ndarray], Data]:
     if first is None:
         raise TfquantError("The data is empty. Pass at least one sample.")
     inputs = first[0] if isinstance(first, tuple) else first
+    inputs = without_only_name(inputs) if isinstance(ahead, Chunks) else inputs
     inputs = inputs[0] if isinstance(inputs, list) and len(inputs) == 1 else inputs
     return keras.tree.map_structure(np.asarray, inputs), data
+
+
+def without_only_name(inputs: Mapping[str, np.ndarray]) -> Nested[np.ndarray]:
+    """A file's reader names its arrays, but a model with one input takes it bare."""
+    return next(iter(inputs.values())) if len(inputs) == 1 else inputs
 
 
 def is_array(value: object) -> bool:

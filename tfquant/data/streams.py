@@ -7,7 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfquant.data.batches import Batch, batches, input_names
+from tfquant.data.batches import Batch, batches
+from tfquant.data.columns import Columns
+from tfquant.data.conforming import input_names
 from tfquant.data.sources import Data, Nested, peek
 from tfquant.errors import TfquantError
 
@@ -18,7 +20,12 @@ Function = Callable[[list[np.ndarray]], list[Any]]
 
 
 def steps_of(
-    data: Data, inputs: Nested[keras.KerasTensor], links: Links, steps: int | None, batch_size: int | None
+    data: Data,
+    inputs: Nested[keras.KerasTensor],
+    links: Links,
+    steps: int | None,
+    batch_size: int | None,
+    columns: Columns | None = None,
 ) -> tuple[Iterator[Batch], Links]:
     """The batches, and the states that are left to carry.
 
@@ -32,7 +39,7 @@ def steps_of(
         has_states = len(shapes) == len(specs) and all(specs[index].shape[1:] in shapes for index in links)
         links = {} if has_states else links
     if not links:
-        return batches(data, inputs, steps=steps, batch_size=batch_size), {}
+        return batches(data, inputs, steps=steps, batch_size=batch_size, columns=columns), {}
     named = enumerate(zip(input_names(inputs), specs, strict=True))
     others = [keras.KerasTensor(x.shape, x.dtype, name=name) for index, (name, x) in named if index not in links]
     if not others:
@@ -44,7 +51,7 @@ def steps_of(
         return Batch([zeros[index] if index in links else next(given) for index in range(len(specs))], batch.labels)
 
     streams = batch_size or max(x.shape[0] or 1 for x in specs)
-    return map(complete, batches(data, others, steps=steps, batch_size=streams)), links
+    return map(complete, batches(data, others, steps=steps, batch_size=streams, columns=columns)), links
 
 
 def whole_steps(stream: Iterator[Batch], size: int) -> Iterator[Batch]:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfquant import _internals
-from tfquant.data import Batch
+from tfquant.data import Batch, Columns
 from tfquant.data.streams import Feedback, Function, Links, steps_of
 from tfquant.errors import TfquantError, check_choice
 from tfquant.exporting.generating import GENERATED_SAMPLES, generated_inputs
@@ -26,7 +26,7 @@ from tfquant.exporting.target import Target, with_files
 from tfquant.exporting.tflite import write_tflite
 from tfquant.exporting.verification import NUDGES, verify
 from tfquant.files import PathLike, as_path, protect, replacing
-from tfquant.graph import Copier, Note, example_for, quantizers_in, read_record, trace
+from tfquant.graph import Check, Copier, Note, example_for, quantizers_in, read_record, trace
 from tfquant.graph.states import open_states
 from tfquant.graph.stepping import traced_steps
 from tfquant.graph.target import TARGETS
@@ -126,7 +126,8 @@ def export(
         all_float=artifact.all_float,
         findings=artifact.findings,
         states=artifact.states,
-        model_sqnrs=artifact.model_sqnrs,
+        model_sqnrs=dict(artifact.model_check.sqnrs),
+        model_kls=dict(artifact.model_check.kls),
     )
 
 
@@ -151,13 +152,13 @@ def _convert_model(
             raise TfquantError(f"{name!r} has an open size, which {chosen.name} cannot. Pass data of the size to fix.")
     options.check_names(source.input_names, source.output_names)
     artifact = {**WRITERS, **chosen.writers}[suffix](source, with_state_types(source, options))
-    artifact.notes[:0] = [*source.record.notes, *source.graph.notes]
+    artifact.notes[:0] = [*source.record.notes, *source.record.check.notes, *source.graph.notes]
     if preprocessor := preprocessor_of(model):
         text = f"the file takes what its {type(preprocessor).__name__} returns: {', '.join(source.input_names)}"
         artifact.notes.append(Note(model.name, text))
     if not source.roundings:
         artifact.all_float = "the model is not quantized"
-    artifact.states, artifact.model_sqnrs = source.graph.states, dict(source.record.sqnrs)
+    artifact.states, artifact.model_check = source.graph.states, source.record.check
     variants: list[Function] = [functools.partial(source.run, nudge=nudge) for nudge in NUDGES]
     # The model and the file each go on from their own state.
     reference = source.step or source.run
@@ -178,11 +179,13 @@ def open_source(
     _check_exportable(model)
     example, data = example_for(model, data)
     is_mixed = any("16" in layer.compute_dtype for layer in _internals.all_layers(model))
-    record, graph = read_record(model), trace(Copier(float32=True)(model) if is_mixed else model, example)
+    record = read_record(model).checked_against(model)
+    graph = trace(Copier(float32=True)(model) if is_mixed else model, example)
     if target:
         record = record._replace(recipe=replace(record.recipe or Recipe([]), target=target))
     if record.target.breaks_limits(graph):
         record.target.meet_limits(graph := trace(Copier(float32=True)(model), example))
+        record = record._replace(check=Check())
         graph.warn_of_notes(f"What is written differs from {model.name!r}")
     if is_mixed:
         graph.note(model.name, "it computes in 16-bit floats; the file, and the check, use float32 between the grids")
@@ -193,7 +196,7 @@ def open_source(
         generated, count = generated_inputs(graph), GENERATED_SAMPLES if links else 1
         stream: Iterator[Batch] = (Batch([np.roll(x, shift) for x in generated]) for shift in range(count))
     else:
-        stream, links = steps_of(data, graph.inputs, links, steps, None)
+        stream, links = steps_of(data, graph.inputs, links, steps, None, Columns(record.columns))
     first = next(stream)
     return Source(record.restore(graph), record, first.inputs, step), itertools.chain([first], stream), links
 

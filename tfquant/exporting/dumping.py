@@ -14,7 +14,7 @@ import numpy as np
 from tfquant.errors import TfquantError
 from tfquant.exporting.api import open_source
 from tfquant.exporting.source import Source
-from tfquant.files import PathLike, as_path, draft_beside
+from tfquant.files import PathLike, as_path, draft_beside, keep_permissions
 from tfquant.formats import Integer
 from tfquant.graph import Node, is_float, quantizers_in
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, intercept
@@ -193,6 +193,8 @@ def _replacing_dump(directory: Path) -> Iterator[Path]:
                 f"{directory / foreign[-1]} is not part of an earlier dump by tfquant, and would be overwritten. "
                 "Move it, or choose another folder."
             )
+        for name in new:
+            keep_permissions(directory / name, draft / name)
         # The manifest goes first and comes last, so that it never describes a mixture.
         moves = [(directory / name, retired / name) for name in reversed(earlier)]
         _move_all(moves + [(draft / name, directory / name) for name in new])

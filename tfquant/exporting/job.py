@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfquant.errors import TfquantError, check_choice
-from tfquant.graph import Note
+from tfquant.graph import Check, Note
 
 INTERFACE_TYPES = ("float32", "int8", "uint8", "int16")
 
@@ -97,7 +97,7 @@ class Artifact:
     """Why every operation is in float, if that is so. It takes the place of `float_ops`."""
     findings: Findings | None = None
     states: dict[str, str] = field(default_factory=dict)
-    model_sqnrs: dict[str, float] = field(default_factory=dict)
+    model_check: Check = field(default_factory=Check)
 
 
 def to_integers(x: np.ndarray, port: dict[str, Any]) -> np.ndarray:

@@ -36,7 +36,9 @@ class ExportReport:
     states: dict[str, str] = field(default_factory=dict)
     """For each input that is a state, the output that is its next value."""
     model_sqnrs: dict[str, float] = field(default_factory=dict)
-    """For each output, the Keras model against the float one when it was quantized, in dB."""
+    """For each output, the Keras model against the float one, in dB. Empty if it has changed since it was quantized."""
+    model_kls: dict[str, float] = field(default_factory=dict)
+    """The same as a KL divergence, for each output that is token logits."""
 
     @property
     def missing_in_migraphx(self) -> dict[str, list[str]] | None:
@@ -66,7 +68,7 @@ class ExportReport:
             *(f"  {name} is a state: give it the last call's {output}" for name, output in self.states.items()),
             f"In {self.runtime}, against the source on {samples:,} {origin} inputs:",
             *(f"  {name}: {gap}" for name, gap in self.gaps.items()),
-            *([describe_sqnrs(self.model_sqnrs)] if self.model_sqnrs else []),
+            *([describe_check(self.model_sqnrs, self.model_kls)] if self.model_sqnrs else []),
             f"In float: everything, since {self.all_float}"
             if self.all_float
             else f"In float: {describe_float_ops(self.float_ops) or 'nothing'}",
@@ -76,9 +78,11 @@ class ExportReport:
         return "\n".join(lines)
 
 
-def describe_sqnrs(sqnrs: Mapping[str, float]) -> str:
-    figures = ", ".join(f"{name} {sqnr:.1f} dB" for name, sqnr in sqnrs.items())
-    return f"The model against float, when it was quantized: {figures}"
+def describe_check(sqnrs: Mapping[str, float], kls: Mapping[str, float]) -> str:
+    """One line with the figures of `quantize`'s check."""
+    figures = {name: f"{sqnr:.1f} dB" for name, sqnr in sqnrs.items()}
+    figures |= {name: f"KL divergence {kl:.3g}" for name, kl in kls.items()}
+    return "The model against float: " + ", ".join(f"{name} {figure}" for name, figure in figures.items())
 
 
 def describe_float_ops(float_ops: list[FloatOp]) -> str:

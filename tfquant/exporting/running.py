@@ -6,7 +6,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from tfquant.data import Batch, Data, Nested
+from tfquant.data import Batch, Columns, Data, Nested
 from tfquant.data.streams import Feedback, Function, Links, steps_of
 from tfquant.errors import TfquantError, check_choice, summary
 from tfquant.exporting.onnx.session import open_onnx
@@ -32,7 +32,8 @@ def run(path: PathLike, data: Data, *, steps: int | None = None, batch_size: int
         batch_size: Samples to run at once. With a state, the number of streams: row `i + batch_size` continues row `i`.
     """
     session = open_file(path)
-    stream, links = steps_of(data, inputs_of(session), links_in(session), steps, batch_size)
+    columns = Columns(session.metadata.columns)
+    stream, links = steps_of(data, inputs_of(session), links_in(session), steps, batch_size, columns)
     call = stepper(session, links)
     results = zip(*(call(batch.inputs) for batch in progress(stream, f"Running in {session.runtime}")), strict=True)
     parts = dict(zip(session.outputs, results, strict=True))

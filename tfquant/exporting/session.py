@@ -28,12 +28,14 @@ class Metadata:
     grids: Mapping[str, dict] = field(default_factory=dict)
     """The dtype, scale and zero point of each integer input and output that stands for real numbers."""
     channels_first: Sequence[str] = ()
+    columns: Sequence[str] = ()
+    """The names of the table's columns that the model was calibrated on."""
 
     @classmethod
     def of(
         cls, graph: Graph, grids: Mapping[str, dict] | None = None, channels_first: Sequence[str] = ()
     ) -> "Metadata":
-        return cls(*graph.own_names, graph.states, grids or {}, channels_first)
+        return cls(*graph.own_names, graph.states, grids or {}, channels_first, list(graph.columns))
 
     def links(self, inputs: Sequence[str], outputs: Sequence[str]) -> Links:
         return {inputs.index(name): outputs.index(output) for name, output in self.states.items()}

@@ -10,7 +10,7 @@ from tfquant.graph.copying import Copier
 from tfquant.graph.graph import Graph, Node, Note, Tensor, is_float
 from tfquant.graph.passes import run_passes
 from tfquant.graph.placement import place_quantizers
-from tfquant.graph.record import Record, quantizers_in, read_record, store_record, write_record
+from tfquant.graph.record import Check, Record, fingerprint_of, quantizers_in, read_record, store_record, write_record
 from tfquant.graph.trace import example_for, trace
 from tfquant.recipe import Recipe
 

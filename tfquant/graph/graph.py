@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -110,8 +110,8 @@ class Graph:
     """Each name in use, and the layer that has it."""
     gains: dict[str, list[float]] = field(default_factory=dict)
     """By layer, what equalization multiplied its output channels by."""
-    sqnrs: dict[str, float] = field(default_factory=dict)
-    """By output, the SQNR against the float model, as checked after calibration."""
+    columns: Sequence[str] = ()
+    """The names of the table's columns that the model was calibrated on."""
     repairs: list[dict[str, object]] = field(default_factory=list)
     """The rules that repairs added to the recipe, as JSON has them."""
     reasons: dict[str, str] = field(default_factory=dict)
@@ -140,9 +140,9 @@ class Graph:
         self.reasons.setdefault(layer, text)
         self.note(layer, text)
 
-    def warn_of_notes(self, heading: str) -> None:
+    def warn_of_notes(self, heading: str, *further: Note) -> None:
         layers = defaultdict(list)
-        for note in self.notes:
+        for note in (*self.notes, *further):
             layers[note.text].append(note.layer)
         lines = [
             f"  {name}: {text}"

@@ -16,6 +16,7 @@ from tfquant import _internals
 from tfquant.graph.graph import Tensor, substitute, tensors_in
 from tfquant.layers.masks import PutMask, TakeMask
 from tfquant.registry import computes_as, registered_class
+from tfquant.sharing import shared
 
 Masks = Mapping[Tensor, tf.TensorSpec]
 """The tensors that carry a Keras mask when the model runs, and what that mask looks like."""
@@ -89,7 +90,7 @@ def output_masks(layer: keras.Layer, args: tuple, kwargs: dict[str, Any], masks:
     return [None if mask is None else tf.TensorSpec(mask.shape, mask.dtype) for mask in found]
 
 
-@contextlib.contextmanager
+@shared
 def inlined_functions() -> Iterator[None]:
     """Keras wraps some operations in XLA functions, which would hide them in a traced graph."""
     before = tf.config.functions_run_eagerly()

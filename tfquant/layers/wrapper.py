@@ -60,7 +60,7 @@ class QuantizeWrapper(StoredLayer):
         has_extremes = kwargs.pop("has_extremes", True)  # See `RangedLayer`.
         super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
         self.layer = layer
-        self.norm = norm
+        self.norm: keras.layers.BatchNormalization = norm
         self.weight_precision = complete(weight, "weight")
         self.bias_precision = complete(bias, "bias")
         self.gradient_precision = complete(weight_gradient, "weight_gradient")

@@ -19,6 +19,7 @@ from tfquant.model import QuantizedModel
 def open_keras3(file: ModelFile, objects: Objects, safe_mode: bool) -> keras.Model:
     config = copy.deepcopy(file.config)
     screening.supply_functions(file, config, objects, safe_mode)
+    _rename_initializers(config)
     if file.container == "h5":
         _mend_h5_config(config, objects)
     is_older = _is_older_quantized_model(config)
@@ -52,6 +53,13 @@ def _is_older_quantized_model(config: Config) -> bool:
     """Before format version 3 that was a plain Functional model, which rounded its probabilities in training too."""
     layers = (layer.get("config", {}) for layer in config["config"].get("layers", ()))
     return any("record" in layer and layer.get("format_version") in (1, 2) for layer in layers)
+
+
+def _rename_initializers(config: Config) -> None:
+    """Early releases of Keras 3 wrote names that later ones do not read. Every recurrent layer has one."""
+    for entry, _ in dictionaries(config):
+        if entry.get("class_name") in ("OrthogonalInitializer", "IdentityInitializer"):
+            entry["class_name"] = entry["class_name"].removesuffix("Initializer")
 
 
 def _mend_h5_config(config: Config, objects: Objects) -> None:

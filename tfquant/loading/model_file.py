@@ -141,7 +141,11 @@ def _read_h5(path: Path) -> ModelFile:
             raise TfquantError(f"{path} is an HDF5 file without a Keras model. {_WHAT_OPENS}")
         text, version = h5.attrs["model_config"], h5.attrs.get("keras_version", "2")
     _check_size(path, len(text))
-    return ModelFile(path, "h5", version[:1] in ("2", b"2"), json.loads(text))
+    config = json.loads(text)
+    for entry, _ in dictionaries(config):
+        if entry.get("class_name") == "Sequential" and isinstance(entry.get("config"), list):  # Before Keras 2.2.3.
+            entry["config"] = {"name": entry.get("name", "sequential"), "layers": entry["config"]}
+    return ModelFile(path, "h5", version[:1] in ("2", b"2"), config)
 
 
 def _read_archive(path: Path) -> ModelFile:

@@ -2,4 +2,5 @@
 
 from tfquant.model.fitting import Fitting
 from tfquant.model.model import QuantizedModel
+from tfquant.model.saving import save_model
 from tfquant.model.task import as_task

@@ -82,7 +82,7 @@ def adopt_modes(model: keras.Model, stored: str) -> None:
             setattr(layer, name, tuple(value) if isinstance(value, list) else value)
         if entry.gain:
             gains[_name_of(layer)] = entry.gain
-    store_record(model, read_record(model)._replace(gains=gains, sqnrs={}))
+    store_record(model, read_record(model)._replace(gains=gains))
 
 
 @contextlib.contextmanager

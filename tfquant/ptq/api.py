@@ -4,9 +4,9 @@ import functools
 
 import keras
 
-from tfquant.data import Data
+from tfquant.data import Columns, Data
 from tfquant.errors import TfquantError
-from tfquant.graph import example_for, quantizers_in, read_record, trace, write_record
+from tfquant.graph import Check, example_for, quantizers_in, read_record, store_record, trace, write_record
 from tfquant.graph.target import TARGETS
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike
@@ -44,17 +44,21 @@ def quantize(
     """
     model, recipe = as_model(model), as_recipe(recipe)
     example, data = example_for(model, data)
-    read = functools.partial(batches_for, model, recipe.states, data, steps=steps, batch_size=batch_size)
+    columns, check = Columns(), Check()
     if data is None:
-        graph, quantized, *_ = plan(model, recipe, example)
+        graph, quantized, _ = plan(model, recipe, example)
         round_weights(quantized, {}, recipe)
         TARGETS[recipe.target].meet_limits(graph)
     else:
+        read = functools.partial(
+            batches_for, model, recipe.states, data, steps=steps, batch_size=batch_size, columns=columns
+        )
         with repeatable(read, data) as reader:
             attempt = functools.partial(calibrated, model, example, reader)
-            graph, quantized, *_ = check_and_repair(model, recipe, example, attempt)
-    write_record(graph, recipe)
-    graph.warn_of_notes(f"Quantizing {model.name!r}")
+            (graph, quantized, *_), check = check_and_repair(model, recipe, example, attempt)
+    graph.columns = columns.names
+    write_record(graph, recipe, check)
+    graph.warn_of_notes(f"Quantizing {model.name!r}", *check.notes)
     return as_task(quantized, model)
 
 
@@ -77,7 +81,10 @@ def calibrate(
     example, data = example_for(quantized, data)
     record = read_record(quantized)
     graph, target = record.restore(trace(quantized, example)), record.target
-    stream = batches_for(quantized, record.states, data, graph.inputs, steps=steps, batch_size=batch_size)
+    columns = Columns(record.columns)
+    stream = batches_for(
+        quantized, record.states, data, graph.inputs, steps=steps, batch_size=batch_size, columns=columns
+    )
     statistics = calibrate_activations(graph, stream, {}, target)
     for wrapper in wrappers_in(quantized):
         if weights or not all(quantizer.is_calibrated for quantizer in quantizers_in(wrapper)):
@@ -86,5 +93,6 @@ def calibrate(
             for quantizer, values in wrapper.ranged_weights():
                 quantizer.follow(values)
     moved = target.meet_limits(graph)
+    store_record(quantized, record._replace(columns=columns.names))
     graph.warn_of_notes(f"Calibrating {quantized.name!r}")
     return {name: seen._replace(scale=moved.get(name, seen.scale)) for name, seen in statistics.items()}

@@ -11,10 +11,11 @@ import tensorflow as tf
 
 from tfquant.formats import Block, Integer
 from tfquant.formats.block import WHOLE_AXIS
-from tfquant.graph import Graph, Note, annotate, is_float
+from tfquant.graph import Check, Graph, Note, annotate, fingerprint_of, is_float
 from tfquant.layers import Grid, Quantizer, intercept
+from tfquant.metrics import noise_of
 from tfquant.ptq.preview import samples_within, sizes_of
-from tfquant.ptq.quality import Judge, least_sqnr
+from tfquant.ptq.quality import Error, Judge, least_sqnr, summed
 from tfquant.ptq.repair import MARGIN, Cause, choose_repairs, find_causes, gain_of, rules_of
 from tfquant.ptq.running import Rerunner, round_activation
 from tfquant.ptq.sensitivity import Probe
@@ -29,11 +30,14 @@ _MOST_VALUES, _STEADY_SAMPLES = 2**26, 16
 _PER_TOKEN = Block(Integer(8, narrow=True), WHOLE_AXIS)
 
 
-def check_and_repair(model: keras.Model, recipe: Recipe, example: Any, attempt: Callable[[Recipe], Attempt]) -> Attempt:
+def check_and_repair(
+    model: keras.Model, recipe: Recipe, example: Any, attempt: Callable[[Recipe], Attempt]
+) -> tuple[Attempt, Check]:
     """Quantizes, and again with more rules while the result is poor and they help. Notes say what happened."""
     best = attempt(recipe)
-    judge, least, given = Judge(best.preview.outputs), least_sqnr(best.graph), recipe
-    figures, notes = judge.sqnrs(best.outputs), list(best.data_notes)
+    least, given = least_sqnr(best.graph), recipe
+    errors = _errors(best, best.outputs)
+    figures, notes, verdicts = [error.sqnr for error in errors], list(best.data_notes), []
     if min(figures) < least and (steadiness := _steadiness(best)) < least + _MUCH_BETTER:
         least = steadiness - _MUCH_BETTER
         text = f"it draws random numbers, so errors that leave an SQNR above {least:.0f} dB cannot be found"
@@ -43,13 +47,14 @@ def check_and_repair(model: keras.Model, recipe: Recipe, example: Any, attempt: 
         is_acceptable = -math.inf < min(figures) >= least
         if is_acceptable and (not round or round == _ROUNDS or min(figures) >= least + MARGIN - _LEAST_GAIN):
             break
-        causes = _causes(best, judge, model, recipe, example)
+        causes = _causes(best, model, recipe, example)
         repairs = choose_repairs(causes, least, given, best.graph) if recipe.repair and round < _ROUNDS else []
         if repairs:
             other = attempt(mended := recipe.with_rules(*rules_of(repairs)))
-            reached = judge.sqnrs(other.outputs)
+            other_errors = _errors(other, other.outputs)
+            reached = [error.sqnr for error in other_errors]
         if not repairs or not min(reached) > min(figures) + _LEAST_GAIN:
-            notes += [] if is_acceptable else [_complaint(best.graph, figures, least, causes)]
+            verdicts += [] if is_acceptable else [_complaint(best.graph, errors, least, causes)]
             break
         for cause in repairs:
             notes.append(
@@ -57,7 +62,7 @@ def check_and_repair(model: keras.Model, recipe: Recipe, example: Any, attempt: 
             )
             if cause.needs_float:
                 reasons[cause.layer] = f"{cause.remedy}, since rounding ruined the result"
-        best, recipe, figures = other, mended, reached
+        best, recipe, errors, figures = other, mended, other_errors, reached
 
     graph = best.graph
     graph.reasons |= reasons
@@ -65,32 +70,44 @@ def check_and_repair(model: keras.Model, recipe: Recipe, example: Any, attempt: 
     for note in notes:
         graph.note(*note)
     if min(figures) < _GOOD and recipe.target is None:
-        _offer_dynamic_scales(best, judge, min(figures))
-    named = zip(graph.output_names, graph.flat_outputs, figures, strict=True)
-    graph.sqnrs = {name: figure for name, y, figure in named if is_float(y) and math.isfinite(figure)}
-    return best
+        verdicts += _offer_dynamic_scales(best, min(figures))
+    named = zip(graph.output_names, graph.flat_outputs, errors, strict=True)
+    shown = {name: error for name, y, error in named if is_float(y) and math.isfinite(error.sqnr)}
+    sqnrs = {name: error.sqnr for name, error in shown.items()}
+    kls = {name: error.kl for name, error in shown.items() if error.tokens}
+    return best, Check(fingerprint_of(best.model), sqnrs, kls, verdicts)
+
+
+def _errors(attempt: Attempt, outputs: list[list[tf.Tensor]]) -> list[Error]:
+    """Each output's, over the parts of the preview."""
+    pairs = zip(attempt.preview.outputs, outputs, strict=True)
+    return summed(Judge(attempt.graph, references).errors(actual) for references, actual in pairs)
 
 
 def _steadiness(attempt: Attempt) -> float:
     """The SQNR of one run of the model against another."""
     graph, rerun = attempt.graph, Rerunner(round_activation)
-    inputs = [x[: graph.flat_inputs[0].shape[0] or _STEADY_SAMPLES] for x in attempt.preview.inputs]
+    inputs = [x[: graph.flat_inputs[0].shape[0] or _STEADY_SAMPLES] for x in attempt.preview.parts[0]]
     first, second = (graph.run(inputs, rerun) for _ in range(2))
-    sqnrs = Judge(first).sqnrs(second)
+    sqnrs = [error.sqnr for error in Judge(graph, first).errors(second)]
     return min(filter(math.isfinite, sqnrs), default=math.inf)
 
 
-def _causes(attempt: Attempt, judge: Judge, model: keras.Model, recipe: Recipe, example: Any) -> list[Cause]:
-    graph, inputs = attempt.graph, attempt.preview.inputs
+def _causes(attempt: Attempt, model: keras.Model, recipe: Recipe, example: Any) -> list[Cause]:
+    graph, inputs = attempt.graph, attempt.preview.parts[0]
     count = samples_within(graph, inputs, sum(sizes_of(graph, inputs)), _MOST_VALUES)
-    probe = Probe(Twins(graph, recipe, model, example), [[x[:count] for x in inputs]], judge.view)
+    probe = Probe(Twins(graph, recipe, model, example), [[x[:count] for x in inputs]])
     return find_causes(probe, annotate(graph))
 
 
-def _complaint(graph: Graph, figures: list[float], least: float, causes: list[Cause]) -> Note:
+def _complaint(graph: Graph, errors: list[Error], least: float, causes: list[Cause]) -> Note:
+    figures = [error.sqnr for error in errors]
     index = int(np.argmin(figures))
     if figures[index] == -math.inf:
         text = "this output is not finite, although the float model's is"
+    elif (error := errors[index]).tokens:
+        most = error.signal / error.tokens * noise_of(least)
+        text = f"its KL divergence from the float model is {error.kl:.2g}, and these bits should give under {most:.2g}"
     elif is_float(graph.flat_outputs[index]):
         text = (
             f"its SQNR against the float model is {figures[index]:.1f} dB, and these bits should give over {least:.0f}"
@@ -104,7 +121,7 @@ def _complaint(graph: Graph, figures: list[float], least: float, causes: list[Ca
     return Note(graph.output_names[index], text)
 
 
-def _offer_dynamic_scales(attempt: Attempt, judge: Judge, figure: float) -> None:
+def _offer_dynamic_scales(attempt: Attempt, figure: float) -> list[Note]:
     """Tries the model with only its dense layers' inputs rounded, and those for each token."""
     grids = annotate(graph := attempt.graph)
     entries = {
@@ -121,7 +138,9 @@ def _offer_dynamic_scales(attempt: Attempt, judge: Judge, figure: float) -> None
     formats = [each.precision.format for each in entries if each.precision]
     if len(entries) > 1 and all(isinstance(format, Integer) and format.bits >= 8 for format in formats):
         with intercept(round_tokens):
-            dynamic = min(judge.sqnrs(graph.run(attempt.preview.inputs)))
+            outputs = list(map(graph.run, attempt.preview.parts))
+        dynamic = min(error.sqnr for error in _errors(attempt, outputs))
         if dynamic > figure + _MUCH_BETTER:
             text = f"with the preset 'int8-dynamic', which scales each token, it would reach about {dynamic:.0f} dB"
-            graph.note(graph.name, f"{text} and not {figure:.0f}. Use that if it is to run on a CPU")
+            return [Note(graph.name, f"{text} and not {figure:.0f}. Use that if it is to run on a CPU")]
+    return []

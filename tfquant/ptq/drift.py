@@ -24,7 +24,7 @@ def correct_drift(graph: Graph, preview: Preview) -> list[tf.Tensor]:
 
     Rounding errors do not average out where activations repeat, as over an image's background. But where a few
     clipped values make the mean, the shift moves all others off, and each later layer makes that worse. Returns the
-    outputs for the preview's samples, as they are afterwards.
+    outputs for the preview's first part, as they are afterwards.
     """
     calls = Counter(node.layer for node in graph.nodes)
     rerun = Rerunner(round_activation)
@@ -46,10 +46,10 @@ def correct_drift(graph: Graph, preview: Preview) -> list[tf.Tensor]:
         _internals.set_mask(shifted, _internals.get_mask(y))
         return shifted
 
-    shifted_outputs = graph.run(preview.inputs, run_shifted)
+    shifted_outputs = graph.run(preview.parts[0], run_shifted)
     if not shifts:
         return shifted_outputs
-    outputs = graph.run(preview.inputs, rerun)
+    outputs = graph.run(preview.parts[0], rerun)
     harm = _noise(shifted_outputs, preview) - _noise(outputs, preview)
     # A few samples make most of a classifier's noise, so harm within two standard errors is taken for chance.
     if not harm.mean() <= 2 * harm.std() / np.sqrt(len(harm)):
@@ -62,8 +62,8 @@ def correct_drift(graph: Graph, preview: Preview) -> list[tf.Tensor]:
 @np.errstate(invalid="ignore", over="ignore")
 def _noise(outputs: list[tf.Tensor], preview: Preview) -> np.ndarray:
     """Each sample's squared error. Each output counts relative to its own size."""
-    total = np.zeros(len(preview.inputs[0]))
-    for exact, actual in zip(preview.outputs, outputs, strict=True):
+    total = np.zeros(len(preview.parts[0][0]))
+    for exact, actual in zip(preview.outputs[0], outputs, strict=True):
         if actual.dtype.is_floating and exact.shape == actual.shape and exact.shape[:1] == total.shape:
             pair = np.array([exact, actual], np.float64).reshape(2, len(total), -1)
             wanted, found = np.where(np.isfinite(pair[0]), pair, 0)

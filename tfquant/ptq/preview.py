@@ -1,8 +1,7 @@
-"""A look at the first samples, for the decisions that come before calibration."""
+"""A look at a fair sample of the data, for the decisions that come before calibration."""
 
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import keras
@@ -13,9 +12,13 @@ from tfquant.data import Batch
 from tfquant.graph import Graph, Node, Tensor, is_float
 from tfquant.graph.ranges import Extent
 from tfquant.graph.sites import is_untrained
+from tfquant.ptq.streams import parts_of, sample_for
 from tfquant.ptq.threads import one_blas_thread
 
-_BATCHES = 2
+# As many as two batches hold.
+_MOST_SAMPLES, _MOST_INPUT_VALUES = 128, 2**22
+# Samples of different shapes run apart, which is slow.
+_MOST_SHAPES = 16
 # In the largest tensor, which for a language model is its logits.
 _MOST_VALUES = 2**25
 # In all tensors together, unless that leaves too few samples.
@@ -78,11 +81,13 @@ def _by_channel(tensor: tf.Tensor) -> np.ndarray:
 
 
 class Preview(NamedTuple):
-    """The first samples, and what the float graph's tensors were for them."""
+    """A sample of the data, and what the float graph's tensors were for it."""
 
-    inputs: list[np.ndarray]
+    parts: list[list[np.ndarray]]
+    """Batches of inputs. The first is the largest, and the one whose `means` the channels have."""
     channels: dict[Tensor, Channels]
-    outputs: list[tf.Tensor]
+    outputs: list[list[tf.Tensor]]
+    """For each part."""
 
     @property
     def extents(self) -> dict[Tensor, Extent]:
@@ -90,15 +95,12 @@ class Preview(NamedTuple):
 
 
 @one_blas_thread()
-def take_preview(graph: Graph, stream: Iterator[Batch]) -> tuple[Preview, Iterator[Batch]]:
-    """Returns the stream too, with the first batches put back."""
-    first = list(itertools.islice(stream, 1 if graph.flat_inputs[0].shape[0] else _BATCHES))
-    alike = [batch for batch in first if [x.shape[1:] for x in batch.inputs] == [x.shape[1:] for x in first[0].inputs]]
-    inputs = [np.concatenate(arrays) for arrays in zip(*(batch.inputs for batch in alike), strict=True)]
-    sizes = sizes_of(graph, inputs)
-    inputs = [x[: max(samples_within(graph, inputs, sum(sizes), _ALL_VALUES), _LEAST_SAMPLES)] for x in inputs]
-    size = samples_within(graph, inputs, max(sizes), _MOST_VALUES)
-    parts = [[x[start : start + size] for x in inputs] for start in range(0, len(inputs[0]), size)]
+def take_preview(model: keras.Model, graph: Graph, stream: Iterable[Batch]) -> Preview:
+    """Reads the whole stream. `graph` is the float `model`'s."""
+    sample = sample_for(model, _MOST_SAMPLES, _MOST_INPUT_VALUES)
+    for batch in stream:
+        sample.add(batch)
+    parts = _affordable(graph, parts_of(sample, graph, _MOST_SAMPLES))
     channels: dict[Tensor, Channels] = {}
     norms = (node for node in graph.nodes if isinstance((node.norm or node).layer, keras.layers.BatchNormalization))
     first_norm = next(norms, None)
@@ -115,12 +117,37 @@ def take_preview(graph: Graph, stream: Iterator[Batch]) -> tuple[Preview, Iterat
         look(node.outputs, keras.tree.flatten(outputs))
         return outputs
 
-    outputs: list[tf.Tensor] = []
+    outputs: list[list[tf.Tensor]] = []
+    output_values = 0
     for part in parts:
         look(graph.flat_inputs, part)
         results = graph.run(part, run)
-        outputs = outputs or results
-    return Preview(parts[0], channels, outputs), itertools.chain(first, stream)
+        output_values += sum(y.shape.num_elements() for y in results)
+        if not outputs or output_values <= _MOST_VALUES:
+            outputs.append(results)
+    return Preview(parts[: len(outputs)], channels, outputs)
+
+
+def _affordable(graph: Graph, batches: list[list[np.ndarray]]) -> list[list[np.ndarray]]:
+    """As many of the samples as there is time for, in parts that there is memory for."""
+    first = batches[0]
+    affordable = _ALL_VALUES // max(sum(sizes_of(graph, first)), 1)
+    room = min(max(affordable, _LEAST_SAMPLES), _MOST_SAMPLES)
+    parts = []
+    for inputs in batches[:_MOST_SHAPES]:
+        count = _whole_batches(graph, min(len(inputs[0]), room))
+        size = samples_within(graph, inputs, max(sizes_of(graph, inputs)), _MOST_VALUES)
+        parts += [[x[:count][start : start + size] for x in inputs] for start in range(0, count, size)]
+        room -= count
+        if room <= 0:
+            break
+    return parts
+
+
+def _whole_batches(graph: Graph, count: int) -> int:
+    """At most `count` samples, except that a fixed batch stays whole."""
+    fixed_size = graph.flat_inputs[0].shape[0] or 1
+    return max(count // fixed_size, 1) * fixed_size
 
 
 def sizes_of(graph: Graph, inputs: list[np.ndarray]) -> list[int]:
@@ -132,8 +159,8 @@ def sizes_of(graph: Graph, inputs: list[np.ndarray]) -> list[int]:
 
 def samples_within(graph: Graph, inputs: list[np.ndarray], values_each: int, limit: int) -> int:
     """How many of the samples to run at once, so that they have about `limit` values at most."""
-    most = len(inputs[0]) if graph.flat_inputs[0].shape[0] else max(limit // max(values_each, 1), 2)
-    return min(most, len(inputs[0]))
+    most = max(limit // max(values_each, 1), 2)
+    return _whole_batches(graph, min(most, len(inputs[0])))
 
 
 def _check_familiar(graph: Graph, node: Node, inputs: tf.Tensor) -> None:

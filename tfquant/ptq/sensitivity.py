@@ -1,7 +1,7 @@
 """What quantizing a few calls, and nothing else, does to the float model's outputs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,14 +11,13 @@ import tensorflow as tf
 
 from tfquant.graph import Graph, Node
 from tfquant.graph.graph import Runner
-from tfquant.metrics import Gap, add_outputs, noise_of, worst_sqnr
+from tfquant.metrics import noise_of
 from tfquant.progress import progress
 from tfquant.ptq.preview import samples_within, sizes_of
-from tfquant.ptq.quality import centered
+from tfquant.ptq.quality import Error, Judge, summed
 from tfquant.ptq.twins import Twins, aliases
 
 Changes = Mapping[Node, Runner]
-View = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 
 # Rerunning the graph after each layer takes time quadratic in the depth. Beyond this many whole runs, it is estimated.
 _MOST_RUNS = 24
@@ -35,15 +34,11 @@ class _Call(NamedTuple):
     """For each of the model's outputs, one for each random direction."""
 
 
-def _centered(outputs: list[tf.Tensor]) -> list[tf.Tensor]:
-    return list(map(centered, outputs))
-
-
 class Probe:
-    """Measures on a sample held in memory. `view` shows the outputs as they are to be judged."""
+    """Measures on a sample held in memory."""
 
-    def __init__(self, twins: Twins, sample: list[list[np.ndarray]], view: View = _centered) -> None:
-        self._twins, self._graph, self._sample, self._view = twins, twins.graph, sample, view
+    def __init__(self, twins: Twins, sample: list[list[np.ndarray]]) -> None:
+        self._twins, self._graph, self._sample = twins, twins.graph, sample
         self._order = {node: index for index, node in enumerate(self._graph.nodes)}
         self._rewind()
 
@@ -69,11 +64,11 @@ class Probe:
         """
         self._advance(self._start(changes))
         rest = Graph("rest", self._live, self._graph.outputs, nodes=self._graph.nodes[self._position :])
-        gaps = [Gap() for _ in self._graph.flat_outputs]
-        for values, references in zip(self._values, self._references, strict=True):
+        errors = []
+        for values, judge in zip(self._values, self._judges, strict=True):
             outputs = rest.run(aliases(values), lambda node, *call: changes.get(node, self._twins.exact)(node, *call))
-            add_outputs(gaps, references, self._view(outputs))
-        return noise_of(worst_sqnr(gaps))
+            errors.append(judge.errors(outputs))
+        return noise_of(min(error.sqnr for error in summed(errors)))
 
     def estimate(self, changes: Changes) -> float:
         """`noise` to first order, without a run of the graph.
@@ -92,16 +87,16 @@ class Probe:
                 pairs = [(error, calls[node].gradients[index][direction]) for node, error in errors.items()]
                 terms = [_summed(error * gradient, shape) for error, gradient in pairs if gradient is not None]
                 noise += sum(float(tf.reduce_sum(tf.square(term))) for term in terms) / _DIRECTIONS
-            worst = max(worst, noise_of(Gap(signal=signal, noise=np.nan_to_num(noise, nan=np.inf)).sqnr))
+            worst = max(worst, noise_of(Error(signal, noise).sqnr))
         return worst
 
     @cached_property
-    def _references(self) -> list[list[tf.Tensor]]:
-        return [self._view(self._graph.run(inputs, self._twins.exact)) for inputs in self._sample]
+    def _judges(self) -> list[Judge]:
+        return [Judge(self._graph, self._graph.run(inputs, self._twins.exact)) for inputs in self._sample]
 
     @cached_property
     def _linearized(self) -> tuple[dict[Node, _Call], list[tuple[float, tf.TensorShape]]]:
-        """Each call that can be quantized, with its gradients; and the energy and shape of each float output."""
+        """Each call that can be quantized, with its gradients; and the energy and shape of each output."""
         first, calls = self._sample[0], dict[Node, _Call]()
         inputs = [
             x[: samples_within(self._graph, first, sum(sizes_of(self._graph, first)), _MOST_VALUES)] for x in first
@@ -116,7 +111,9 @@ class Probe:
             return outputs
 
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
-            outputs = [y for y in self._view(self._graph.run(inputs, run)) if y.dtype.is_floating]
+            references = self._graph.run(inputs, run)
+            judge = Judge(self._graph, references)
+            outputs = judge.view(references)
         random, sources = np.random.default_rng(0), {node: call.output for node, call in calls.items()}
         for y in outputs:
             found = defaultdict(list)
@@ -126,7 +123,7 @@ class Probe:
                     found[node].append(None if gradient is None else tf.convert_to_tensor(gradient))
             for node, call in calls.items():
                 call.gradients.append(found[node])
-        return calls, [(float(tf.reduce_sum(tf.square(tf.cast(y, tf.float32)))), y.shape) for y in outputs]
+        return calls, [(error.signal, y.shape) for error, y in zip(judge.errors(references), outputs, strict=True)]
 
     def _start(self, nodes: Collection[Node]) -> int:
         return min(self._order[node] for node in nodes)

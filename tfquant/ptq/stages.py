@@ -1,13 +1,11 @@
 """The stages of `quantize`, which `inspect` and `search` take too."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from tfquant import _internals
-from tfquant.data import Batch
 from tfquant.formats import Float, Integer
 from tfquant.graph import Graph, Note, place_quantizers, prepare
 from tfquant.graph.passes.common import tied_layers
@@ -20,6 +18,7 @@ from tfquant.ptq.drift import correct_drift
 from tfquant.ptq.equalization import equalize
 from tfquant.ptq.moments import Moments, is_matrix_product
 from tfquant.ptq.preview import Preview, take_preview
+from tfquant.ptq.running import Rerunner, round_activation
 from tfquant.ptq.smoothing import smooth
 from tfquant.ptq.streams import Reader
 from tfquant.ptq.weights import calibrate_weights, optimize_weights
@@ -34,21 +33,20 @@ _DENSE_ROWS = 8192
 
 
 class Plan(NamedTuple):
-    """A quantized model that has no ranges yet. Without data it has no preview, and no batches."""
+    """A quantized model that has no ranges yet. Without data it has no preview."""
 
     graph: Graph
     model: keras.Model
     preview: Preview | None
-    batches: Iterator[Batch]
 
 
 class Attempt(NamedTuple):
-    """A calibrated model, and its outputs for the preview's samples."""
+    """A calibrated model, and its outputs for each part of the preview."""
 
     graph: Graph
     model: keras.Model
     preview: Preview
-    outputs: list[tf.Tensor]
+    outputs: list[list[tf.Tensor]]
     data_notes: list[Note]
     """What calibration had to say about the data, which holds whatever is repaired."""
 
@@ -56,7 +54,7 @@ class Attempt(NamedTuple):
 def plan(model: keras.Model, recipe: Recipe, example: Any = None, read: Reader | None = None) -> Plan:
     """Traces and rewrites a copy of the model, places its quantizers, and equalizes it."""
     graph = prepare(model, recipe, example)
-    preview, stream = take_preview(graph, read(graph.inputs)) if read else (None, iter(()))
+    preview = take_preview(model, graph, read(graph.inputs)) if read else None
     place_quantizers(graph, recipe, preview.extents if preview else None)
     if recipe.equalize:
         smooth(graph, preview.channels if preview else {}, recipe)
@@ -64,23 +62,26 @@ def plan(model: keras.Model, recipe: Recipe, example: Any = None, read: Reader |
         equalize(graph, preview.channels)
     quantized = graph.to_model(QuantizedModel)
     graph.drop_idle_layers()
-    return Plan(graph, quantized, preview, stream)
+    return Plan(graph, quantized, preview)
 
 
 def calibrated(model: keras.Model, example: Any, read: Reader, recipe: Recipe) -> Attempt:
     """All the stages, from the float model to one that is ready but for its check."""
-    graph, quantized, preview, stream = plan(model, recipe, example, read)
+    graph, quantized, preview = plan(model, recipe, example, read)
     assert preview
     moments, target = moments_for(graph), TARGETS[recipe.target]
     earlier = len(graph.notes)
-    calibrate_activations(graph, stream, moments, target)
+    calibrate_activations(graph, read(graph.inputs), moments, target)
     data_notes = graph.notes[earlier:]
     round_weights(quantized, moments, recipe)
     outputs = correct_drift(graph, preview) if recipe.correct_bias else None
     if target.breaks_limits(graph):
         target.meet_limits(graph)
         outputs = None
-    return Attempt(graph, quantized, preview, outputs or graph.run(preview.inputs), data_notes)
+    rerun = Rerunner(round_activation)
+    first = outputs or graph.run(preview.parts[0], rerun)
+    others = [graph.run(part, rerun) for part in preview.parts[1:]]
+    return Attempt(graph, quantized, preview, [first, *others], data_notes)
 
 
 def moments_for(graph: Graph) -> dict[QuantizeWrapper, Moments]:

@@ -12,7 +12,7 @@ _SEVEN_BITS = {"layer": ["convolution", "dense"], "weight": "int7", "optional": 
 _ANY_X86 = [_SEVEN_BITS, {"layer": ["DepthwiseConv1D", "DepthwiseConv2D"], "weight": "int8_narrow", "optional": True}]
 
 # The first and last weighted layers are small and sensitive, so they keep their width.
-_FOUR_BIT_WEIGHTS = [
+_FOUR_BIT_WEIGHTS: list[dict[str, Any]] = [
     {**_INT8, "weight": {"format": "int8_narrow", **_LEARNED}},
     {"layer": ["convolution", "dense", "embedding", "recurrent"], "weight": "int4", "optional": True},
     {"position": ["first", "last"], "weight": "int8_narrow", "optional": True},

@@ -12,7 +12,8 @@ import numpy as np
 import tensorflow as tf
 from keras.utils import pack_x_y_sample_weight, unpack_x_y_sample_weight
 
-from tfquant.data import Data, input_names, read_data
+from tfquant.data import Data, read_data
+from tfquant.data.sources import Chunks, without_only_name
 from tfquant.errors import TfquantError, summary
 
 _BATCH_SIZE = 32
@@ -27,9 +28,11 @@ def preprocessed(model: keras.Model, data: Data, batch_size: int | None = None) 
     """`data` as the model's `call` takes it. A tuple holds inputs, labels and sample weights."""
     if data is None or preprocessor_of(model) is None:
         return data
-    if isinstance(data, str | os.PathLike):
-        data = read_data(data, model.input, input_names(model.input))
     convert = functools.partial(_preprocess, model)
+    if isinstance(data, str | os.PathLike):
+        data = read_data(data, model.input)
+    if isinstance(data, Chunks):
+        return _ConvertedChunks(data, convert)
     if isinstance(data, tf.data.Dataset):
         return data.map(lambda *parts: convert(parts))
     if isinstance(data, keras.utils.PyDataset):
@@ -94,6 +97,15 @@ class Preprocessing:
 
     def predict_on_batch(self, x: Any) -> Any:
         return super().predict_on_batch(unpack_x_y_sample_weight(self.preprocess_samples(x))[0])  # type: ignore[misc]
+
+
+class _ConvertedChunks(Chunks):
+    def __init__(self, chunks: Chunks, convert: Callable[[Data], Data]) -> None:
+        self._chunks, self._convert = chunks, convert
+
+    def __iter__(self) -> Iterator[Data]:
+        for inputs, labels in self._chunks:
+            yield self._convert((without_only_name(inputs), labels))
 
 
 class _Batches(keras.utils.PyDataset):

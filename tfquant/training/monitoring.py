@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfquant import _internals
-from tfquant.data import batches
+from tfquant.data import Columns, batches
 from tfquant.errors import TfquantError
 from tfquant.files import PathLike, as_path
 from tfquant.graph import example_for, quantizers_in, read_record, trace
@@ -50,9 +50,11 @@ class Monitor(keras.callbacks.Callback):
         if not self._sample:
             self._example, self.data = example_for(quantized, self.data)
         self._graph = trace(quantized, self._example)
-        # Read only once, so that a generator serves a second `fit` too.
-        self._sample = self._sample or [x.inputs for x in batches(self.data, self._graph.inputs, steps=self.steps)]
-        self._origins = read_record(quantized).origins
+        record = read_record(quantized)
+        if not self._sample:  # Read only once, so that a generator serves a second `fit` too.
+            stream = batches(self.data, self._graph.inputs, steps=self.steps, columns=Columns(record.columns))
+            self._sample = [batch.inputs for batch in stream]
+        self._origins = record.origins
         self._wrapped = {
             quantizer: wrapper.name.removesuffix(RENAMED)
             for wrapper in _internals.all_layers(quantized)

@@ -13,6 +13,7 @@ from tfquant.files import as_path, draft_beside, replacing
 from tfquant.graph import Copier, Tensor, quantizers_in, trace
 from tfquant.graph.sites import downstream
 from tfquant.layers import QuantizeWrapper
+from tfquant.model import save_model
 from tfquant.registry import activation_of
 
 Shapes = Sequence | Mapping[str, Sequence[int | None]]
@@ -127,8 +128,7 @@ def write_output(quantized: keras.Model, options: Options, data: Any = None) -> 
     if kind in ("onnx", "pb"):
         export(quantized, f"{path}.{kind}", data, opset=options["onnx_opset_version"] if kind == "onnx" else None)
     elif kind == "h5":
-        with replacing(f"{path}.h5") as draft:
-            quantized.save(draft)
+        save_model(quantized, f"{path}.h5")
     elif kind == "tf":
         with draft_beside(path) as earlier, replacing(path) as draft:
             quantized.export(str(draft), format="tf_saved_model", verbose=False)

@@ -1,7 +1,6 @@
 """Loading a file in onnxruntime, and seeing what really runs in float there."""
 
 import re
-import tempfile
 from pathlib import Path
 
 import onnx
@@ -13,6 +12,7 @@ from tfquant.exporting.onnx.conversion import tidy
 from tfquant.exporting.onnx.edits import DQ, RESHAPES, Q
 from tfquant.exporting.onnx.session import open_onnx
 from tfquant.exporting.session import METADATA_KEY, Metadata
+from tfquant.files import scratch_folder
 
 EXACT_PRODUCTS = "session.x64quantprecision"
 """Gives any x86 CPU the results of one with VNNI."""
@@ -51,7 +51,7 @@ def as_artifact(
     options = onnxruntime.SessionOptions()
     if setting:
         options.add_session_config_entry(setting, "1")
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         # These options only have the session write down what it made of the graph.
         options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")

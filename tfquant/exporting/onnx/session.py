@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfquant.exporting.session import METADATA_KEY, Metadata, Session
 
@@ -12,6 +13,10 @@ if TYPE_CHECKING:
     from onnxruntime import SessionOptions
 
 _DTYPES = {"float": "float32", "double": "float64"}
+
+
+# TensorFlow's strings are bytes, of which onnxruntime would take the `repr`.
+_as_text = np.frompyfunc(tf.compat.as_text, 1, 1)
 
 
 def open_onnx(path: Path, options: "SessionOptions | None" = None) -> Session:
@@ -27,6 +32,7 @@ def open_onnx(path: Path, options: "SessionOptions | None" = None) -> Session:
         specs.append(keras.KerasTensor(shape, _DTYPES.get(dtype, dtype), name=x.name))
 
     def call(feed: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        feed = {name: _as_text(x) if x.dtype == object else x for name, x in feed.items()}
         return dict(zip(outputs, session.run(outputs, feed), strict=True))
 
     metadata = Metadata.from_json(session.get_modelmeta().custom_metadata_map.get(METADATA_KEY, "{}"))

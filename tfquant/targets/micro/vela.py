@@ -4,12 +4,12 @@ import csv
 import re
 import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from tfquant.exporting.tflite.flatbuffer import read
+from tfquant.files import scratch_folder
 
 _MEMORIES = {"SRAM": "sram", "DRAM": "dram", "On-chip Flash": "on_chip_flash", "Off-chip Flash": "off_chip_flash"}
 
@@ -48,7 +48,7 @@ class Compiled(NamedTuple):
 
 def compile_for(accelerator: str, content: bytes) -> Compiled:
     """Raises `RuntimeError` if Vela fails."""
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         Path(folder, "model.tflite").write_bytes(content)
         arguments = ["model.tflite", "--accelerator-config", accelerator, "--output-dir", "."]
         command = [sys.executable, "-m", "ethosu.vela", *arguments]

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import TypeVar
 
+import numpy as np
+
 from tfquant.errors import TfquantError
+from tfquant.exporting.generating import generated_inputs
 from tfquant.exporting.job import Artifact, Findings, Options
 from tfquant.exporting.session import Metadata, Session
 from tfquant.exporting.source import Source
@@ -82,9 +85,16 @@ def write_file(source: Source, options: Options, *, as_header: bool) -> Artifact
     operators = sorted({op.kind for subgraph in subgraphs for op in subgraph.ops})
     footprint = Footprint(len(content), operators, arena_size, compiled and compiled.estimate, not_checked)
     if as_header:
-        example = Example(session.runtime, feed, session.call(feed))
+        example = _test_vector(source, session)
         content = c_source(options.stem, content, session.metadata, example, operators, arena_size)
     return replace(artifact, content=content, runtime=session.runtime, run=session.run, findings=footprint)
+
+
+def _test_vector(source: Source, session: Session) -> Example:
+    """Generated, since a header ships in firmware and the user's data may be private."""
+    generated = zip(generated_inputs(source.graph), session.inputs, strict=True)
+    feed = session.feed([np.resize(x, spec.shape) for x, spec in generated])
+    return Example(session.runtime, feed, session.call(feed))
 
 
 def _in_micro(session: Session, interpreter: Interpreter) -> Session:

@@ -1,5 +1,6 @@
 """The command's subcommands and flags. It imports nothing of tfquant, so that `--help` does not wait for TensorFlow."""
 
+import csv
 import importlib.metadata
 from argparse import ArgumentParser, ArgumentTypeError
 
@@ -94,11 +95,33 @@ def _add_data(parser: ArgumentParser, purpose: str, *, required: bool) -> None:
     group.add_argument("--scale", type=_number, default=1.0, help="such as 1/255")
     group.add_argument("--mean", type=_numbers, default=(0.0,), help="one number, or one a channel: 0.485,0.456,0.406")
     group.add_argument("--std", type=_numbers, default=(1.0,), help="as --mean")
+    group.add_argument("--columns", type=_names, default=(), help="a table's features in order, by name or number: a,b")
+    group.add_argument("--label", metavar="COLUMN", help="a table's column of labels, by name or by number from 1")
+    group.add_argument("--header", type=_line, metavar="LINE", help="the line with a table's column names, or none")
+    group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="a table's decimal mark: . or ,")
+    group.add_argument("--delimiter", type=_character, metavar="MARK", help="what separates a table's columns, or tab")
     group.add_argument("--steps", type=int, help="the most batches to use")
 
 
 def _types(text: str) -> str | dict[str, str]:
     return {name: dtype for name, _, dtype in (x.rpartition("=") for x in text.split(","))} if "=" in text else text
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in next(csv.reader([text], skipinitialspace=True)))
+
+
+def _line(text: str) -> int:
+    if text.lower() != "none" and not text.isdecimal():
+        raise ArgumentTypeError(f"{text!r} is neither a line's number nor none")
+    return int(text) if text.isdecimal() else 0
+
+
+def _character(text: str) -> str:
+    character = "\t" if text.lower() in ("tab", "\\t") else text
+    if len(character) != 1:
+        raise ArgumentTypeError(f"{text!r} is neither one character nor tab")
+    return character
 
 
 def _number(text: str) -> float:
