@@ -51,9 +51,7 @@ def run_onnx(path: Path, x: np.ndarray) -> np.ndarray:
 
 
 def sqnr(reference: np.ndarray, actual: np.ndarray) -> float:
-    gap = Gap()
-    gap.add(reference, actual)
-    return gap.sqnr
+    return Gap.of(reference, actual).sqnr
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -17,9 +17,9 @@ from common import Case, parser_for, print_table, sqnr
 from keras import layers
 
 import tfquant
-from tfquant.exporting.tflite.runtime import open_tflite
 from tfquant.quiet import quiet
-from tfquant.targets.micro.interpreter import Interpreter
+from tfquant.runtimes.litert import open_tflite
+from tfquant.runtimes.micro.interpreter import Interpreter
 from tfquant.targets.micro.vela import compile_for
 
 ACCELERATOR = "ethos-u55-128"

@@ -7,7 +7,7 @@ from keras import layers
 
 from tests.models import as_if_trained, normal
 from tfquant import Quantizer, QuantizeWrapper
-from tfquant.graph import trace
+from tfquant.tracing import trace
 
 
 def every_family():

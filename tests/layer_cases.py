@@ -130,7 +130,7 @@ CASES |= {
     "Add": merge("Add", count=3),
     "Multiply": merge("Multiply"),
     "Subtract": merge("Subtract", False),
-    "Average": merge("Average", False),
+    "Average": merge("Average"),
     "Maximum": merge("Maximum", False),
     "Minimum": merge("Minimum", False),
     "Concatenate": merge("Concatenate"),

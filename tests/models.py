@@ -55,3 +55,11 @@ def run_openvino(path, data):
     model.reshape({index: list(x.shape) for index, x in enumerate(arrays)})  # With open sizes, its Tile is wrong.
     # Its default on some CPUs is bfloat16.
     return openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(arrays).to_tuple()
+
+
+def capped_sqnr(expected, actual):
+    """As the docs define the check: a sample counts as at most 16 typical ones."""
+    energy = np.square(np.float64(expected)).sum(1, keepdims=True)
+    limit = 16 * np.median(energy[energy > 0])
+    weights = np.sqrt(limit / np.maximum(energy, limit))
+    return sqnr(expected * weights, actual * weights)

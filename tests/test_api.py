@@ -1,6 +1,7 @@
-"""The public API. A line may be added to api.txt, but a program written against one must keep working."""
+"""What the user docs show of the API. A line of api.txt goes only with an upgrade step in CHANGELOG.md."""
 
 import inspect
+import re
 from pathlib import Path
 
 import tfquant
@@ -18,12 +19,24 @@ RESULTS = [ExportReport, results.Comparison, exported.FileComparison, inspection
 ONLY_CONSTRUCTED = ("Quantizer", "QuantizeWrapper", "Freeze", "Monitor", "Rule", *tfquant.formats.__all__)
 
 
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.stem != "architecture")]
+MANUAL = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+
+
+def is_documented(name, docstring=""):
+    """In a page of the manual, or in a docstring, which the API reference shows."""
+    return re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", MANUAL + docstring) is not None
+
+
 def parameters(name, function):
     """A line for each, so that a new one changes no other."""
     yield name
     for index, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.name in ("self", "kwargs"):
+            continue
         place = "keyword" if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD) else index
-        if parameter.name != "self":
+        if is_documented(parameter.name, inspect.getdoc(function) or "") or parameter.default is parameter.empty:
             yield f"{name} {place}: {parameter.replace(annotation=parameter.empty)}"
 
 
@@ -38,7 +51,9 @@ def current_api():
                     yield from parameters(f"{path}.{member}", getattr(value, member))
     for result in RESULTS:
         members = {*dir(result), *result.__dataclass_fields__}
-        yield from (f"{result.__name__}.{member}" for member in sorted(members) if not member.startswith("_"))
+        yield from (
+            f"{result.__name__}.{member}" for member in sorted(members) if member[0] != "_" and is_documented(member)
+        )
     yield from (f"preset {name}" for name in PRESETS)
     for name, parser in make_parser()._subparsers._group_actions[0].choices.items():
         for action in parser._actions[1:]:

@@ -43,6 +43,13 @@ def test_only_one_module_imports_private_parts():
     }
 
 
+def test_private_parts_are_imported_only_where_they_are_used():
+    body = ast.parse((ROOT / "tfquant/_internals.py").read_text(encoding="utf-8")).body
+    assert [node.module for node in body if isinstance(node, ast.ImportFrom) and "." in node.module] == [
+        "collections.abc"
+    ]
+
+
 def test_importing_changes_no_global_state():
     script = """
 import logging, os, random, sys, warnings
@@ -69,12 +76,17 @@ tf.config.threading.set_intra_op_parallelism_threads(3)  # Raises once TensorFlo
     assert (done.returncode, done.stdout.strip()) == (0, "[]"), done.stderr[-2000:]
 
 
-@pytest.mark.parametrize("target", [target for target in TARGETS.values() if target.name], ids=lambda x: x.name)
+# onnxruntime and LiteRT are also the runtimes that other targets' files are checked in.
+CHIPS = [target for target in TARGETS.values() if target.name and not target.writes_for_others]
+
+
+@pytest.mark.parametrize("target", CHIPS, ids=lambda target: target.name)
 def test_only_its_own_folder_names_a_target(target):
     home = Path(inspect.getfile(type(target)))
     home = home.parent if home.name == "__init__.py" else home
     allowed = (home, ROOT / "tfquant/targets/__init__.py", *(ROOT / "tfquant/compat").glob("vitis*"))
     name = re.compile(target.name.replace("-", "[-_ ]?"), re.IGNORECASE)
+    allowed += (ROOT / "tfquant/runtimes",)
     # This field of the export's report is public, and so has to stay.
     texts = {path: path.read_text(encoding="utf-8").replace("missing_in_migraphx", "") for path, _ in modules()}
     users = [path for path, text in texts.items() if name.search(text)]

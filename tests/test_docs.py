@@ -95,4 +95,4 @@ def test_the_table_of_layers_is_the_registry():
 
 def test_every_preset_is_described():
     text = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
-    assert [name for name in PRESETS if f"| `{name}`" not in text] == []
+    assert [name for name in PRESETS if not re.search(rf"^\| [^|]*`{name}`", text, re.MULTILINE)] == []

@@ -39,8 +39,8 @@ def test_the_calls_of_a_functional_model():
     assert first is dense and args[0] is x and outputs[0] is hidden
     assert _internals.origin(hidden)[0] is dense and _internals.origin(hidden)[1][0] is x
     assert _internals.interface_of(model)[0]["x"] is x
-    assert _internals.operation_class(_internals.operation_path(add)) is type(add)
-    assert _internals.operation_modules()["Add"] == type(add).__module__
+    assert _internals.operation_classes()["Add"] is type(add)
+    assert type(model) is _internals.Functional
     assert _internals.functional_of(dense) is None
 
 
@@ -117,3 +117,15 @@ def test_a_substitute_takes_an_operations_place_while_tracing():
         return changed, tf.negative(x)
 
     assert [float(y) for y in function(tf.constant(2.0))] == [20, -2]
+
+
+def test_the_base_that_makes_a_loop_draw_dropout_masks_once():
+    assert _internals.DropoutRNNCell.__name__ == "DropoutRNNCell"
+
+
+def test_a_variable_is_read_while_tracing_and_a_schedule_is_found():
+    variable, seen = keras.Variable(2.0), []
+    tf.function(lambda: seen.append(_internals.current_value(variable)))()
+    schedule = keras.optimizers.schedules.CosineDecay(0.1, 10)
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(schedule))
+    assert seen == [2] and _internals.learning_rate_schedule(optimizer) is schedule

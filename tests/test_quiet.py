@@ -21,7 +21,7 @@ def data():
     logging.warning("my log")
     tf.get_logger().warning("a library's log")
     warnings.warn("a library's warning")
-    os.write(2, b"a native log\\n")
+    os.write(2, b"my native log\\n")
     yield np.random.default_rng(0).normal(size=(64, 4))
 
 print("START", file=sys.stderr)
@@ -41,7 +41,7 @@ def test_a_program_sees_its_own_output_and_tfquants_warnings(tmp_path):
     done = subprocess.run([sys.executable, "program.py"], cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "my print\n"), done.stderr[-2000:]
 
-    log, heading, note, source, last = done.stderr.partition("START\n")[2].splitlines()
-    assert (log, last) == ("my log", "native output is back")
+    log, native, heading, note, source, last = done.stderr.partition("START\n")[2].splitlines()
+    assert (log, native, last) == ("my log", "my native log", "native output is back")
     assert "program.py" in heading and "TfquantWarning" in heading and "unknown" in note
     assert source.strip().startswith("quantized = tfquant.quantize(")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tfquant
-from tests.models import sqnr
+from tests.models import capped_sqnr, sqnr
 from tests.random_graphs import random_graph
 
 
@@ -34,11 +34,3 @@ def test_close_to_float_or_warned(seed):
     assert np.isfinite(quantized.train_on_batch(inputs(1), expected))
     assert all(np.isfinite(weight).all() for weight in quantized.get_weights())
     assert np.isfinite(quantized(inputs(1))).all()
-
-
-def capped_sqnr(expected, actual):
-    """As the docs define the check: a sample counts as at most 16 typical ones."""
-    energy = np.square(np.float64(expected)).sum(1, keepdims=True)
-    limit = 16 * np.median(energy[energy > 0])
-    weights = np.sqrt(limit / np.maximum(energy, limit))
-    return sqnr(expected * weights, actual * weights)

@@ -1,6 +1,7 @@
 """Every hook into Keras and TensorFlow that is not documented API. tests/test_internals.py pins them."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import io
@@ -10,25 +11,11 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.applications.convnext import LayerScale, StochasticDepth
-from keras.src.applications.inception_resnet_v2 import CustomScaleLayer
-from keras.src.backend.common.masking import get_keras_mask as get_mask
-from keras.src.backend.common.masking import set_keras_mask as set_mask
-from keras.src.layers.rnn.conv_lstm import ConvLSTMCell
-from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
-from keras.src.models.functional import Functional
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-__all__ = [
-    "ConvLSTMCell",
-    "CustomScaleLayer",
-    "DropoutRNNCell",
-    "Functional",
-    "LayerScale",
-    "StochasticDepth",
-    "get_mask",
-    "set_mask",
-]
+# Private modules are imported only where they are used, so that a new Keras can break no more than that feature.
+# These two bases are found through the public classes.
+Functional: Any = next(cls for cls in keras.Model.__subclasses__() if issubclass(cls, keras.Function))
+DropoutRNNCell: Any = next((cls for cls in keras.layers.LSTMCell.__bases__ if cls is not keras.Layer), object)
 
 # What ties a layer to its own identity, graph or training run, and so must start afresh in a copy.
 _BOOKKEEPING = {
@@ -45,10 +32,12 @@ _BOOKKEEPING = {
 
 
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """Those that the layer holds itself, without its sublayers'."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """The layers that it holds directly."""
     return list(layer._layers)
 
 
@@ -102,14 +91,28 @@ def interface_of(model: keras.Function) -> tuple[Any, Any]:
     return model._inputs_struct, model._outputs_struct
 
 
-def operation_path(operation: keras.Operation) -> str:
-    """Names the class behind a `keras.ops` call, as `.keras` files do: "ops.numpy.Add"."""
-    return f"{type(operation).__module__.removeprefix('keras.src.')}.{type(operation).__name__}"
+@functools.cache
+def operation_classes() -> dict[str, Any]:
+    """The classes behind `keras.ops`, by name: "Add"."""
+    classes = [keras.Operation]
+    for cls in classes:
+        classes.extend(cls.__subclasses__())
+    return {cls.__name__: cls for cls in classes if cls.__module__.startswith("keras.src.ops.")}
 
 
-def operation_class(path: str) -> Any:
-    module, _, name = path.rpartition(".")
-    return getattr(importlib.import_module(f"keras.src.{module}"), name)
+def get_mask(tensor: Any) -> Any:
+    """The Keras mask that travels with a tensor, or None."""
+    return _masking().get_keras_mask(tensor)
+
+
+def set_mask(tensor: Any, mask: Any) -> None:
+    """Has a Keras mask travel with a tensor. None takes it off."""
+    _masking().set_keras_mask(tensor, mask)
+
+
+@functools.cache
+def _masking() -> Any:
+    return importlib.import_module("keras.src.backend.common.masking")
 
 
 def attention_settings(layer: keras.layers.MultiHeadAttention) -> dict[str, Any]:
@@ -123,12 +126,15 @@ def logits_of(probabilities: tf.Tensor) -> tf.Tensor | None:
 
 
 def set_logits(probabilities: tf.Tensor, logits: tf.Tensor | None) -> None:
+    """Makes `logits_of(probabilities)` give these."""
     if logits is not None:
         probabilities._keras_logits = logits
 
 
 def frozen_graph(function: Any) -> tuple[Any, list[str], list[str]]:
     """A concrete function as a GraphDef with constant weights, and its input and output tensors' names."""
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
     frozen = convert_variables_to_constants_v2(function, lower_control_flow=False, aggressive_inlining=True)
     return frozen.graph.as_graph_def(), [x.name for x in frozen.inputs], [y.name for y in frozen.outputs]
 
@@ -215,14 +221,6 @@ def origin(tensor: keras.KerasTensor) -> tuple[keras.Operation, list[keras.Keras
     return operation, operation._inbound_nodes[index].input_tensors
 
 
-def operation_modules() -> dict[str, str]:
-    """The module of each class behind `keras.ops`, by class name."""
-    classes = [keras.Operation]
-    for cls in classes:
-        classes.extend(cls.__subclasses__())
-    return {cls.__name__: cls.__module__ for cls in classes if cls.__module__.startswith("keras.src.ops.")}
-
-
 def keras2_nodes(model: Any) -> list[Any]:
     """Each call in a `tf_keras` model, in running order. Empty for a subclassed model or a layer."""
     depths = model._nodes_by_depth if getattr(model, "_is_graph_network", False) else {}
@@ -257,6 +255,7 @@ def keras2_from_metadata(config: str, input_specs: str, custom_objects: dict[str
 
 
 def has_keras2_mask(tensor: Any) -> bool:
+    """Whether a `tf_keras` tensor carries a mask."""
     return getattr(tensor, "_keras_mask", None) is not None
 
 
@@ -282,6 +281,7 @@ def current_value(variable: keras.Variable) -> np.ndarray:
 
 
 def learning_rate_schedule(optimizer: keras.Optimizer) -> keras.optimizers.schedules.LearningRateSchedule | None:
+    """None if the rate is a number."""
     rate = getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
     return rate if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule) else None
 

@@ -34,6 +34,7 @@ def suggestion(word: object, choices: Iterable[str]) -> str:
 
 
 def check_choice(what: str, value: object, choices: Iterable[str]) -> None:
+    """Raises unless `value` is among the choices, and suggests the nearest."""
     choices = list(choices)
     if value not in choices:
         raise TfquantError(f"Unknown {what} {str(value)[:200]!r}. {suggestion(value, choices)}")

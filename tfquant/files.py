@@ -13,6 +13,7 @@ from tfquant.errors import TfquantError
 
 PathLike = str | os.PathLike[str]
 
+# Far above any recipe, so that a model given in its place is not read as text.
 MAX_TEXT_BYTES = 4 * 2**20
 
 # A SavedModel or a folder of images may also hold an earlier result.

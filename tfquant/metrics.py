@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from numpy.typing import ArrayLike
 from scipy.special import log_softmax
 
+# Values that are compared at once, so that their copies in float64 stay small.
 _PART = 2**22
 
 
@@ -25,6 +27,19 @@ class Gap:
     same_choices: int = 0
     divergence: float | None = None
     """Summed over the tokens. It is measured if it starts at zero, as it does for a language model's logits."""
+
+    @classmethod
+    def of(cls, reference: ArrayLike, actual: ArrayLike) -> "Gap":
+        """That of one batch."""
+        gap = cls()
+        gap.add(reference, actual)
+        return gap
+
+    def add_energies(self, reference: tf.Tensor, actual: tf.Tensor) -> None:
+        """The part of `add` that the SQNR needs, fast enough for every tensor of a model."""
+        reference = tf.cast(reference, tf.float32)
+        self.signal += float(tf.reduce_sum(tf.square(reference)))
+        self.noise += float(tf.reduce_sum(tf.math.squared_difference(reference, tf.cast(actual, tf.float32))))
 
     def add(self, reference: ArrayLike, actual: ArrayLike) -> None:
         reference, actual = np.atleast_1d(reference), np.atleast_1d(actual)
@@ -110,12 +125,14 @@ def divergence(reference: np.ndarray, actual: np.ndarray) -> float:
 
 
 def add_outputs(gaps: Iterable[Gap], references: Iterable[ArrayLike], outputs: Iterable[ArrayLike]) -> None:
+    """Adds one batch to each output's gap."""
     for gap, reference, output in zip(gaps, references, outputs, strict=True):
         if np.asarray(output).dtype != object:  # Strings have no error.
             gap.add(reference, output)
 
 
 def worst_sqnr(gaps: Iterable[Gap]) -> float:
+    """The lowest of any output."""
     return min(gap.sqnr for gap in gaps)
 
 
@@ -125,4 +142,5 @@ def noise_of(sqnr: float) -> float:
 
 
 def sqnr_of(noise: float) -> float:
+    """In dB, for noise that is a share of the signal."""
     return decibels(1, noise)

@@ -9,6 +9,7 @@ from rich.progress import Progress
 
 T = TypeVar("T")
 
+# Shorter work would only make the bar flicker.
 QUIET_SECONDS = 2.0
 
 

@@ -16,6 +16,7 @@ COMMANDS = {
 
 
 def make_parser() -> ArgumentParser:
+    """The parser of every subcommand."""
     parser = ArgumentParser("tfquant", description="Quantizes Keras models and exports them, checked.")
     parser.add_argument("--version", action="version", version=f"tfquant {importlib.metadata.version('tfquant')}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="command")

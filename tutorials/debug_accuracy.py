@@ -35,7 +35,7 @@ rule = Rule(
     bias="int32",
     activation={"format": "uint4", "calibration": "minmax"},
 )
-naive = Recipe([rule], equalize=False, compensate=False, correct_bias=False)
+naive = Recipe([rule], equalize=False, compensate=False, correct_bias=False, repair=False)
 print(tfquant.inspect(model, naive))
 
 print("\n2. Where does the accuracy go? report.html shows the same with charts.\n")

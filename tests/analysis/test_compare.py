@@ -8,7 +8,7 @@ import pytest
 from keras import layers
 
 import tfquant
-from tests.models import as_if_trained, normal, small_cnn, sqnr
+from tests.models import as_if_trained, capped_sqnr, normal, small_cnn, sqnr
 from tests.structure_cases import STRUCTURES
 from tfquant import Recipe, Rule, TfquantError
 from tfquant.graph import read_record
@@ -136,7 +136,7 @@ def test_alone_is_what_quantizing_only_that_part_gives(role):
     model, rule = mlp("a", "b", "c"), {"weight": "int4", "activation": "uint5"}
     whole = tfquant.quantize(model, ROWS, Recipe([Rule(**rule)], equalize=False))
     only = Recipe([Rule(name="b", **{role: rule[role]}, input="float32")], equalize=False)
-    expected = sqnr(model(ROWS), tfquant.quantize(model, ROWS, only)(ROWS))
+    expected = capped_sqnr(model(ROWS), tfquant.quantize(model, ROWS, only)(ROWS))
     layer = by_name(tfquant.compare(model, whole, ROWS))["b"]
     assert getattr(layer, f"{role}s").output_sqnr == pytest.approx(expected, abs=0.01)
 

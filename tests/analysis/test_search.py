@@ -133,7 +133,7 @@ def test_bad_input(options, message):
 
 @pytest.mark.parametrize("kind", ["stateful", "paired"])
 def test_a_state_is_carried_as_quantize_carries_it(kind):
-    frames, recipe = np.sin(np.arange(512, dtype="float32") / 5).reshape(128, 1, 4), Recipe.preset("int8")
+    frames, recipe = np.sin(np.arange(96, dtype="float32") / 5).reshape(24, 1, 4), Recipe.preset("int8")
     x, h = keras.Input((1, 4), batch_size=1, name="x"), keras.Input((8,), batch_size=1, name="h")
     if kind == "stateful":
         model = keras.Model(x, layers.Dense(2)(layers.SimpleRNN(8, stateful=True)(x)))

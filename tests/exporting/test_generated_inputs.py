@@ -6,7 +6,7 @@ import pytest
 from keras import layers as L
 
 from tfquant.exporting.generating import generated_inputs
-from tfquant.graph import trace
+from tfquant.tracing import trace
 
 
 def generated(body, dtype="int32"):

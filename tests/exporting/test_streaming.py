@@ -11,9 +11,9 @@ from keras import layers as L
 import tfquant
 from tests.models import as_if_trained, normal, sqnr
 from tfquant import Recipe, Rule, TfquantError
-from tfquant.exporting.job import from_integers, to_integers
-from tfquant.exporting.tflite.runtime import open_tflite
-from tfquant.targets.micro.interpreter import Interpreter as MicroInterpreter
+from tfquant.runtimes.litert import open_tflite
+from tfquant.runtimes.micro.interpreter import Interpreter as MicroInterpreter
+from tfquant.runtimes.session import from_integers, to_integers
 
 X = normal(24, 1, 3)
 CELLS = Recipe.preset("int8").with_rules(Rule(layer="cell", activation="int16"))

@@ -13,8 +13,8 @@ import tfquant
 from tests.models import as_if_trained, normal, sqnr
 from tests.structure_cases import tokens
 from tfquant import Recipe, TfquantError, TfquantWarning
-from tfquant.graph import prepare
 from tfquant.layers.fragment import Fragment
+from tfquant.passes import prepare
 
 
 class Positions(keras.Layer):
@@ -268,3 +268,17 @@ def test_a_model_that_makes_its_own_layers_loads_without_their_classes(tmp_path)
     model, x = Backbone(), normal(32, 6)
     tfquant.quantize(model, x).save(tmp_path / "model.keras")
     assert sqnr(model(x), tfquant.load(tmp_path / "model.keras")(x)) > 30
+
+
+def test_a_block_whose_recording_computes_something_else_stays_whole():
+    class TwoFaced(keras.Layer):
+        def build(self, shape):
+            self.gain, self.dense = self.add_weight(shape=(), initializer="ones"), keras.layers.Dense(3)
+
+        def call(self, x):
+            return self.dense(x * self.gain) * (2.0 if tf.executing_eagerly() else 1.0)
+
+    model, x = keras.Sequential([keras.Input((4,)), TwoFaced()]), normal(32, 4)
+    with pytest.warns(tfquant.TfquantWarning, match="its trace gave other outputs"):
+        quantized = tfquant.quantize(model, x)
+    assert sqnr(model(x), quantized(x)) > 30

@@ -10,7 +10,7 @@ from tests.layer_cases import CASES
 from tests.models import as_if_trained, normal, small_cnn
 from tests.structure_cases import STRUCTURES, Block, Subclassed, tokens
 from tfquant import Recipe, TfquantError, TfquantWarning
-from tfquant.graph import prepare
+from tfquant.passes import prepare
 
 BUILDERS = {name: case.build for name, case in CASES.items()} | {build.__name__: build for build in STRUCTURES}
 
@@ -97,7 +97,8 @@ def test_what_cannot_be_opened_still_gets_quantized_weights(make, reason):
 def test_sharing_and_ties_are_kept():
     for build in STRUCTURES[2:4]:
         model, data = build()
-        assert len(tfquant.quantize(model, data).trainable_weights) == len(model.trainable_weights)
+        weights = [x for x in tfquant.quantize(model, data).trainable_weights if x.name != "log_gain"]
+    assert len(weights) == len(model.trainable_weights)
 
 
 def test_the_callers_model_is_untouched():

@@ -10,9 +10,10 @@ import tf_keras
 import tfquant
 from tests.models import normal, sqnr
 from tfquant import TfquantWarning
-from tfquant.loading import as_model, tfmot_layers
+from tfquant.loading import as_model
+from tfquant.loading.tfmot.layers import tfmot_objects
 
-tfmot_layers.tfmot_objects()  # imports tfmot without its effect on tf.keras
+tfmot_objects()  # imports tfmot without its effect on tf.keras
 tfmot = sys.modules["tensorflow_model_optimization"]
 
 X = normal(16, 6, 4)

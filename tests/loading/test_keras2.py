@@ -15,7 +15,8 @@ import tf_keras
 from tf_keras import layers as L
 
 from tfquant import TfquantError, TfquantWarning
-from tfquant.loading import as_model, layers, load
+from tfquant.loading import as_model, load
+from tfquant.loading.keras2 import layers
 from tfquant.loading.registered import TensorFlowFunction
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model", "ignore:.*does not support masking")

@@ -13,9 +13,11 @@ from tests.models import normal, sqnr
 from tfquant import TfquantError, TfquantWarning
 from tfquant.graph import read_record
 from tfquant.layers import intercept
-from tfquant.loading import as_model, tfmot_layers, tfmot_ranges
+from tfquant.loading import as_model
+from tfquant.loading.tfmot.layers import tfmot_objects
+from tfquant.loading.tfmot.ranges import FakeQuant
 
-tfmot_layers.tfmot_objects()  # imports tfmot without its effect on tf.keras
+tfmot_objects()  # imports tfmot without its effect on tf.keras
 tfmot = sys.modules["tensorflow_model_optimization"].quantization.keras
 quantizers = tfmot.quantizers
 
@@ -210,9 +212,9 @@ def test_what_cannot_be_kept_is_refused():
 
 
 def test_the_check_finds_a_wrong_grid(trained, monkeypatch):
-    exact = tfmot_ranges.FakeQuant.scale.fget
+    exact = FakeQuant.scale.fget
     wrong = property(lambda range: exact(range) * np.float32(0.9 if range.low.size == 8 else 1))
-    monkeypatch.setattr(tfmot_ranges.FakeQuant, "scale", wrong)
+    monkeypatch.setattr(FakeQuant, "scale", wrong)
     with pytest.raises(TfquantError, match=r"differs from tfmot's in .* after 'relu'"):
         as_model(trained[0])
 

@@ -7,8 +7,8 @@ from keras import layers as L
 
 import tfquant
 from tests.models import as_if_trained, normal, small_cnn
+from tfquant.ptq.clipping import choose_grid
 from tfquant.ptq.histogram import Histogram
-from tfquant.ptq.ranges import choose_grid
 from tfquant.recipe import complete
 
 HEAVY_TAILED = np.random.default_rng(0).laplace(size=200_000).astype("float32")

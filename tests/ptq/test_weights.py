@@ -8,7 +8,7 @@ import tfquant
 from tests.models import as_if_trained, normal, sqnr
 from tfquant import Recipe, Rule
 from tfquant.graph import read_record
-from tfquant.ptq.compensation import round_compensating
+from tfquant.ptq.gptq import round_compensating
 from tfquant.ptq.moments import Moments, as_kernel, as_matrices
 
 PLAIN = Recipe([Rule(weight="int4")], equalize=False, compensate=False, correct_bias=False)

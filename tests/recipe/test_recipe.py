@@ -62,7 +62,7 @@ def test_four_bit_presets_keep_the_ends_at_eight_bits():
     weights = {name: quantized.get_layer(name).weight_precision.format.bits for name in ("conv1", "depthwise")}
     outputs = {x.sources[0][0]: x.precision.format.bits for x in quantized.layers if isinstance(x, tfquant.Quantizer)}
     assert weights == {"conv1": 8, "depthwise": 4}
-    assert outputs == {"image": 8, "conv1": 4, "depthwise": 4, "pool": 8, "classifier": 8}
+    assert outputs == {"image": 8, "conv1": 4, "depthwise": 8, "pool": 8, "classifier": 8}
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """Files of every format version open, whole, and compute what they did."""
 
 import json
+import re
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import keras
@@ -58,6 +60,12 @@ def test_older_models_go_on_training_beyond_their_ranges(name, tmp_path):
     assert np.square(model(x) - y).mean() < before / 10
     model.save(tmp_path / "again.keras")
     np.testing.assert_array_equal(tfquant.load(tmp_path / "again.keras")(x), model(x))
+
+
+@pytest.mark.parametrize("path", sorted(VERSIONS[-1].glob("*.keras")), ids=lambda path: path.name)
+def test_new_files_name_no_private_module(path):
+    with zipfile.ZipFile(path) as archive:
+        assert re.findall(r"keras\.src\S*|ops\.\w+\.\w+", archive.read("config.json").decode()) == []
 
 
 def test_every_stored_layer_class_is_in_a_fixture():

@@ -15,8 +15,8 @@ from tests.layer_cases import CASES, sweep
 from tests.models import as_if_trained, normal, small_cnn, sqnr
 from tfquant import Recipe, Rule, TfquantError
 from tfquant.cli import main
+from tfquant.runtimes.micro.interpreter import Interpreter
 from tfquant.targets.micro import writer
-from tfquant.targets.micro.interpreter import Interpreter
 
 IMAGES = normal(16, 8, 8, 1)
 INTEGERS = {"input_type": "int8", "output_type": "int8"}

@@ -52,7 +52,7 @@ def test_the_logarithm_is_the_float_models(tail):
 def test_gates_inside_the_model_are_rounded_in_training_too():
     x = keras.Input((6, 4))
     hidden = L.Dense(8, "silu")(L.Dense(8, "sigmoid")(x))
-    quantized = tfquant.quantize(as_if_trained(keras.Model(x, L.GlobalAveragePooling1D(2)(hidden))), X)
+    quantized = tfquant.quantize(as_if_trained(keras.Model(x, L.GlobalAveragePooling1D()(hidden))), X)
     assert not any(quantizer.probabilities for quantizer in quantizers_in(quantized))
     np.testing.assert_array_equal(quantized(X, training=True), quantized(X))
 

@@ -6,7 +6,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 import tfquant
 from tests.models import normal, small_cnn, sqnr
-from tfquant.callbacks import Monitor
+from tfquant.training import Monitor
 
 IMAGES, TARGETS = normal(32, 8, 8, 1), normal(32, 10)
 

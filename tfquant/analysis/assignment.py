@@ -34,4 +34,5 @@ def choose(objective: np.ndarray, cost: np.ndarray, budget: float) -> np.ndarray
 
 
 def total(table: np.ndarray, choice: np.ndarray) -> float:
+    """The sum of the chosen entry of each row."""
     return float(table[np.arange(len(table)), choice].sum())

@@ -5,35 +5,31 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfquant.analysis import advice
 from tfquant.analysis.exported import FileComparison, compare_file
+from tfquant.analysis.findings import Noises, findings_of
 from tfquant.analysis.inspection import activation_format, average_bits, weight_format
 from tfquant.analysis.measuring import Activation, Measurements, sensitivity_sample, weighted_nodes
-from tfquant.analysis.results import Comparison, Distribution, Error, Finding, LayerComparison
+from tfquant.analysis.results import Comparison, Distribution, Error, LayerComparison
 from tfquant.analysis.scoring import Scorer, with_labels
 from tfquant.analysis.units import Unit, bytes_of, units_of
 from tfquant.data import Columns
+from tfquant.diagnosis.errors import gaps_for
+from tfquant.diagnosis.sensitivity import Probe
+from tfquant.diagnosis.twins import Twins
 from tfquant.errors import TfquantError
-from tfquant.exporting.running import is_runnable
 from tfquant.files import as_path
-from tfquant.graph import Graph, Note, Record, example_for, quantizers_in, trace, trace_quantized
-from tfquant.layers.carry import Carry
+from tfquant.graph import Graph, Note, quantizers_in
 from tfquant.loading import as_model
 from tfquant.metrics import add_outputs, sqnr_of, worst_sqnr
 from tfquant.progress import progress
-from tfquant.ptq.quality import gaps_for
-from tfquant.ptq.sensitivity import Probe
-from tfquant.ptq.streams import batches_for, parts_of
-from tfquant.ptq.twins import Twins
+from tfquant.ptq.reading import batches_for, parts_of
 from tfquant.quiet import quiet
+from tfquant.runtimes.api import is_runnable
+from tfquant.streaming.carry import Carry
+from tfquant.tracing import example_for, trace, trace_quantized
 
+# As many as a small chart can show.
 _BINS = 64
-_MOST_FINDINGS = 5
-# A cause is worth a rule if it is at least this large, relative to the largest.
-_WORTH_A_RULE = 0.2
-
-Noises = dict[tuple[Unit, str], float]
-"""By layer and role, the noise that it alone causes at the output."""
 
 
 @quiet()
@@ -80,11 +76,11 @@ def compare(
     if labels is not None:
         stream = with_labels(stream, labels, uses_all=steps is None)
     gaps = dict(zip(graph.output_names, gaps_for(source), strict=True))
-    measured, carry, samples = Measurements(twins, units), Carry(), 0
+    measured, samples = Measurements(twins, units), 0
+    in_float, as_quantized = Carry(source.run), Carry(measured.add)
     drawn = sensitivity_sample(model)
     for batch in progress(stream, "Comparing"):
-        with carry.step():
-            references, outputs = source.run(batch.inputs), measured.add(batch.inputs)
+        references, outputs = in_float(batch.inputs), as_quantized(batch.inputs)
         add_outputs(gaps.values(), references, outputs)
         if batch.labels is not None:
             scorer.add(batch.labels, references[0], outputs[0])
@@ -107,7 +103,7 @@ def compare(
         float_bytes=bytes_of(model.weights),
         average_bits=average_bits(units),
         layers=[_layer(unit, measured, noises) for unit in units],
-        findings=_findings(noises, measured, record),
+        findings=findings_of(noises, measured, record),
         notes=[*record.notes, *record.check.notes] if record.recipe else [by_hand],
     )
 
@@ -161,16 +157,3 @@ def _distribution(activation: Activation) -> Distribution:
     # Large tensors are sampled, which may miss the very outliers that matter.
     counts = np.maximum(counts, np.histogram([histogram.min, histogram.max], edges)[0] > 0)
     return Distribution(float(edges[0]), float(edges[-1]), counts.astype(int).tolist())
-
-
-def _findings(noises: Noises, measured: Measurements, record: Record) -> list[Finding]:
-    findings = []
-    for (unit, role), noise in sorted(noises.items(), key=lambda item: -item[1])[:_MOST_FINDINGS]:
-        if noise <= _WORTH_A_RULE * max(noises.values()):
-            break
-        if role == "activation" and (activation := measured.worst_activation(unit)):
-            reason, rule = advice.for_activations(unit, activation, record, measured.twins.float_graph)
-        else:
-            reason, rule = advice.for_weights(unit, record)
-        findings.append(Finding(unit.name, role, noise / sum(noises.values()), reason, rule))
-    return findings

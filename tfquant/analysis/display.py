@@ -55,14 +55,17 @@ def printable(text: str) -> str:
 
 
 def decibels(value: float | None) -> str:
+    """A table's cell for an SQNR."""
     return "" if value is None else "exact" if value == math.inf else f"{value:.1f}"
 
 
 def percent(value: float | None, digits: int = 1) -> str:
+    """A table's cell for a share."""
     return "" if value is None else f"{value:.{digits}%}"
 
 
 def render(template: str, **values: Any) -> str:
+    """One of the HTML templates, filled in."""
     return _environment().get_template(f"{template}.html.jinja").render(**values)
 
 

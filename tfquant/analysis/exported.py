@@ -12,18 +12,20 @@ import numpy as np
 from tfquant.analysis.display import Result, printable
 from tfquant.analysis.scoring import Score, Scorer, with_labels
 from tfquant.data import Columns, Data, input_names
-from tfquant.data.streams import Feedback, steps_of
+from tfquant.diagnosis.errors import gaps_for
 from tfquant.errors import TfquantError, TfquantWarning
 from tfquant.exporting import export
-from tfquant.exporting.running import links_in, open_file, stepper
-from tfquant.exporting.session import Session
 from tfquant.files import scratch_folder
-from tfquant.graph import Graph, Note, example_for, quantizers_in, trace
-from tfquant.graph.states import open_states
+from tfquant.graph import Graph, Note, quantizers_in
 from tfquant.graph.stepping import traced_steps
 from tfquant.metrics import Gap, worst_sqnr
+from tfquant.passes.states import open_states
 from tfquant.progress import progress
-from tfquant.ptq.quality import gaps_for
+from tfquant.runtimes.api import open_file, stepper
+from tfquant.runtimes.session import Session
+from tfquant.streaming import Carry
+from tfquant.streaming.steps import steps_of
+from tfquant.tracing import example_for, trace
 
 # Each file is timed at least this often, and until this many seconds have passed.
 _TIMINGS, _SECONDS = 5, 0.5
@@ -73,18 +75,17 @@ def compare_file(
     batch_size: int | None,
     scorer: Scorer,
 ) -> FileComparison:
+    """Runs the file in its runtime beside the model, and times it against the float model's file."""
     session = open_file(path)
     example, data = example_for(model, data)
     graph = trace(model, example)
     open_states(graph, {})
     _check_interface(graph, session, path)
-    stream, links = steps_of(
-        data, graph.inputs, links_in(session), steps, batch_size, Columns(session.metadata.columns)
-    )
+    stream, links = steps_of(data, graph.inputs, session.links, steps, batch_size, Columns(session.metadata.columns))
     if labels is not None:
         stream = with_labels(stream, labels, uses_all=steps is None)
 
-    reference, call = Feedback(traced_steps(graph) if links else graph.run, links), stepper(session, links)
+    reference, call = Carry(traced_steps(graph) if links else graph.run, links), stepper(session, links)
     gaps, samples = dict(zip(keras.tree.flatten(graph.own_names[1]), gaps_for(graph), strict=False)), 0
     for batch in progress(stream, f"Comparing in {session.runtime}"):
         expected, actual = reference(batch.inputs), call(batch.inputs)

@@ -8,11 +8,12 @@ import keras
 
 from tfquant.analysis.display import Result, Table, printable, render
 from tfquant.analysis.units import Unit, bits_of, bytes_of, folded_into, units_of
-from tfquant.graph import Annotations, Node, Note, Record, annotate, is_float, quantizers_in, trace_quantized
+from tfquant.graph import Annotations, Node, Note, Record, annotate, is_float, quantizers_in
 from tfquant.loading import as_model
 from tfquant.ptq.stages import plan
 from tfquant.quiet import quiet
 from tfquant.recipe import FLOAT, Precision, Recipe, RecipeLike, as_recipe
+from tfquant.tracing import trace_quantized
 
 
 @dataclass(frozen=True)
@@ -96,16 +97,19 @@ def _planned(model: keras.Model, recipe: Recipe) -> tuple[Annotations, Record]:
 
 
 def average_bits(units: list[Unit]) -> float | None:
+    """Over all weights that could be quantized. None if there are none."""
     weights = [weight for unit in units for weight in unit.weights]
     count = sum(size for size, _ in weights)
     return sum(size * bits_of(precision) for size, precision in weights) / count if count else None
 
 
 def weight_format(unit: Unit) -> str | None:
+    """The formats of the layer's weights, as a table shows them."""
     return _formats(precision for _, precision in unit.weights)
 
 
 def activation_format(unit: Unit) -> str | None:
+    """The format of the layer's output, as a table shows it."""
     return _formats([unit.precision] if is_float(unit.output) else [])
 
 

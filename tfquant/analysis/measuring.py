@@ -10,14 +10,14 @@ import tensorflow as tf
 
 from tfquant.analysis.units import Unit
 from tfquant.data import Sample
+from tfquant.diagnosis.twins import Twins, aliases
 from tfquant.errors import TfquantError
 from tfquant.graph import Node, is_float, quantizers_in
-from tfquant.layers.usage import Usage, add_energies
+from tfquant.layers.usage import Usage
 from tfquant.metrics import Gap
 from tfquant.ptq.histogram import Histogram
 from tfquant.ptq.preview import Channels
-from tfquant.ptq.streams import sample_for
-from tfquant.ptq.twins import Twins, aliases
+from tfquant.ptq.reading import sample_for
 
 
 @dataclass
@@ -75,15 +75,16 @@ class Measurements:
         exact = keras.tree.flatten(twins.exact(node, *exact_call))
         actual = keras.tree.flatten(node.run(*_side((args, kwargs), "actual")))
         if alone is not None:
-            add_energies(self.weights[node], exact[0], keras.tree.flatten(alone)[0])
+            self.weights[node].add_energies(exact[0], keras.tree.flatten(alone)[0])
         if node in self.activations:
             self.activations[node].add(twins.scaled(output, exact[0]))
         if output in self.accumulated:
-            add_energies(self.accumulated[output], exact[0], twins.unscaled(output, actual[0]))
+            self.accumulated[output].add_energies(exact[0], twins.unscaled(output, actual[0]))
         return list(map(_Pair, exact, actual))
 
 
 def weighted_nodes(unit: Unit) -> list[Node]:
+    """The layer's calls that round anything inside them."""
     return [node for node in unit.nodes if any(quantizer.precision for quantizer in quantizers_in(node.layer))]
 
 

@@ -11,12 +11,16 @@ from tfquant.errors import TfquantError, summary
 
 
 class Score(NamedTuple):
+    """One metric's value for both models."""
+
     name: str
     reference: float
     quantized: float
 
 
 class Scorer:
+    """Sums a metric over batches, for the float and the quantized model."""
+
     def __init__(self, metric: Any) -> None:
         # As in `compile`, "accuracy" is whichever kind fits the labels.
         self._metric = None if metric in ("accuracy", "acc") else metric

@@ -14,22 +14,24 @@ from tfquant.analysis.units import Unit, bits_of, units_of
 from tfquant.analysis.widths import measure_widths, weight_format
 from tfquant.errors import TfquantError
 from tfquant.formats.base import is_whole
-from tfquant.graph import Graph, annotate, example_for, trace
+from tfquant.graph import Graph, annotate
 from tfquant.layers import ChannelScale
-from tfquant.layers.carry import Carry
 from tfquant.loading import as_model
 from tfquant.metrics import Gap, add_outputs, noise_of, worst_sqnr
-from tfquant.ptq.checking import check_and_repair
+from tfquant.ptq.check import check_and_repair
+from tfquant.ptq.reading import Reader, batches_for, repeatable
 from tfquant.ptq.stages import calibrated, plan
-from tfquant.ptq.streams import Reader, batches_for, repeatable
 from tfquant.quiet import quiet
 from tfquant.recipe import Recipe, RecipeLike, Rule, as_recipe
+from tfquant.streaming.carry import Carry
+from tfquant.tracing import example_for, trace
 
 _ANY_WIDTH = (2, 3, 4, 5, 6, 7, 8)
 # Exported files store every other width in the next of these.
 _STORED_WIDTHS = (4, 8)
 # Equalization depends on the widths, which are not known yet. It is done for this one.
 _TYPICAL_WIDTH = 4
+# Each quantizes the model, and cuts the allowance by a fifth or more.
 _ATTEMPTS = 6
 
 
@@ -141,10 +143,10 @@ def _fewest_bits(
 
 
 def _sqnr(source: Graph, quantized: Graph, read: Reader) -> float:
-    gaps, carry = [Gap() for _ in source.flat_outputs], Carry()
+    gaps = [Gap() for _ in source.flat_outputs]
+    in_float, as_quantized = Carry(source.run), Carry(quantized.run)
     for batch in read(quantized.inputs):
-        with carry.step():
-            add_outputs(gaps, source.run(batch.inputs), quantized.run(batch.inputs))
+        add_outputs(gaps, in_float(batch.inputs), as_quantized(batch.inputs))
     return worst_sqnr(gaps)
 
 

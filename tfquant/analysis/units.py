@@ -45,10 +45,12 @@ class Unit:
 
 
 def bits_of(precision: Precision | None) -> int:
+    """Of one value. None is float32."""
     return precision.format.bits if precision else 32
 
 
 def bytes_of(variables: list[keras.Variable]) -> int:
+    """Their size in their own types."""
     return sum(math.prod(variable.shape) * tf.as_dtype(variable.dtype).size for variable in variables)
 
 
@@ -80,6 +82,7 @@ def units_of(grids: Annotations) -> list[Unit]:
 
 
 def folded_into(unit: Unit) -> list[str]:
+    """The names of the batch norms that are folded into the layer."""
     norms = (node.layer.norm.name for node in unit.wrapped if node.layer.norm)
     return [name for name in dict.fromkeys(norms) if name != unit.name]
 

@@ -1,6 +1,7 @@
 """What each bit width of a layer's weights costs at the model's output."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,21 +13,22 @@ from tfquant.analysis.measuring import sensitivity_sample
 from tfquant.analysis.units import Unit, units_of
 from tfquant.data import Batch
 from tfquant.data.sampling import ranks_of
+from tfquant.diagnosis.sensitivity import Changes, Probe
+from tfquant.diagnosis.twins import Twins
 from tfquant.formats import Integer
 from tfquant.graph import Node, annotate
 from tfquant.graph.graph import Runner
 from tfquant.layers import QuantizeWrapper
-from tfquant.layers.carry import Carry, state_variables
 from tfquant.progress import progress
 from tfquant.ptq.moments import Moments
-from tfquant.ptq.sensitivity import Changes, Probe
+from tfquant.ptq.reading import Reader, parts_of
 from tfquant.ptq.stages import moments_for, plan, round_weights
-from tfquant.ptq.streams import Reader, parts_of
-from tfquant.ptq.twins import Twins
 from tfquant.recipe import Precision, Recipe
+from tfquant.streaming.carry import Carry, state_variables
 
 # From here on each further bit quarters the noise, so wider formats need no measuring.
 _WIDEST_MEASURED = 5
+# Most of the data is still needed for the moments.
 _HELD_OUT_ONE_IN = 4
 
 
@@ -72,7 +74,8 @@ def _gather(
             moments[node.layer].add(twins.scaled(node.inputs[0], args[0]))
         return twins.exact(node, args, kwargs)
 
-    graph, carry = twins.graph, Carry()
+    graph = twins.graph
+    step = Carry(functools.partial(graph.run, runner=run))
     held_out, seen = sensitivity_sample(model), sensitivity_sample(model)
     stream = read(graph.inputs)
     first = list(itertools.islice(stream, 2))
@@ -82,8 +85,7 @@ def _gather(
         held_out.add(Batch([x[is_held] for x in batch.inputs]))
         if not is_held.all():
             seen.add(rest := Batch([x[~is_held] for x in batch.inputs]))
-            with carry.step():
-                graph.run(rest.inputs, run)
+            step(rest.inputs)
     sample = parts_of(held_out if held_out.size else seen, graph)
     if not seen.size:
         graph.run(sample[0], run)

@@ -16,15 +16,17 @@ from tfquant.analysis.results import Comparison
 from tfquant.data import Data, Nested, TableOptions, named_inputs, read_data, read_labels
 from tfquant.errors import TfquantError, check_choice, summary
 from tfquant.exporting.report import describe_check
-from tfquant.exporting.running import inputs_of, is_runnable, open_file
 from tfquant.files import as_path, protect, replacing
-from tfquant.graph import read_record, trace
+from tfquant.graph import read_record
 from tfquant.loading.frozen import frozen_inputs, is_frozen_graph, read_frozen
 from tfquant.model import save_model
 from tfquant.recipe import as_recipe
+from tfquant.runtimes.api import inputs_of, is_runnable, open_file
+from tfquant.tracing import trace
 
 
 def dispatch(arguments: Namespace) -> None:
+    """Runs the subcommand, unless its output would overwrite one of its inputs."""
     given = vars(arguments)
     inputs = (given.get(name) for name in ("model", "quantized", "data", "labels", "recipe"))
     protect(given.get("output"), *inputs, *given.get("code", ()))
@@ -32,6 +34,7 @@ def dispatch(arguments: Namespace) -> None:
 
 
 def quantize(arguments: Namespace) -> None:
+    """Writes the quantized model, and prints how close it is to the float one."""
     output, recipe = Path(arguments.output), as_recipe(arguments.recipe)
     check_choice("model file type", output.suffix.lower(), (".h5", ".keras"))
     model = _model(arguments, arguments.model)
@@ -44,6 +47,7 @@ def quantize(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
+    """Writes the file, and prints its report."""
     model = arguments.model if is_frozen_graph(arguments.model) else _model(arguments, arguments.model)
     names = ("allow_float", "input_type", "output_type", "batch_size", "layout", "opset", "pack", "float_bias", "steps")
     options = {name: getattr(arguments, name) for name in (*names, "target", "accelerator", "vnni", "allow_mismatch")}
@@ -52,6 +56,7 @@ def export(arguments: Namespace) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    """Writes an exported file's outputs as `.npy` or `.npz`."""
     output, session = Path(arguments.output), open_file(arguments.model)
     check_choice("output file type", output.suffix.lower(), (".npy", ".npz"))
     names = keras.tree.flatten(session.metadata.outputs or session.outputs)
@@ -70,6 +75,7 @@ def run(arguments: Namespace) -> None:
 
 
 def dump(arguments: Namespace) -> None:
+    """Writes the folder of integers."""
     model = _model(arguments, arguments.model)
     data = _data(arguments, model)
     tfquant.dump(model, data, arguments.output, floats=arguments.floats, weights_only=data is None)
@@ -77,10 +83,12 @@ def dump(arguments: Namespace) -> None:
 
 
 def inspect(arguments: Namespace) -> None:
+    """Prints what each layer would become."""
     _show(arguments, tfquant.inspect(_model(arguments, arguments.model), arguments.recipe))
 
 
 def compare(arguments: Namespace) -> None:
+    """Prints the comparison, and writes its page if asked to."""
     is_file = is_runnable(arguments.quantized)
     if is_file and arguments.output:
         raise TfquantError(
@@ -97,6 +105,7 @@ def compare(arguments: Namespace) -> None:
 
 
 def search(arguments: Namespace) -> None:
+    """Writes or prints the recipe."""
     model = _model(arguments, arguments.model)
     options = {name: getattr(arguments, name) for name in ("average_bits", "max_bytes", "min_sqnr", "recipe", "steps")}
     recipe = tfquant.search(model, _data(arguments, model, as_recipe(arguments.recipe).states), **options)

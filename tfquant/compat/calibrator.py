@@ -14,13 +14,14 @@ import tensorflow as tf
 from tfquant.data import batches
 from tfquant.errors import TfquantError, check_choice, summary
 from tfquant.exporting import export
-from tfquant.graph import Copier, Graph, Node, example_for, is_float, trace
+from tfquant.graph import Graph, Node, is_float
 from tfquant.graph.graph import substitute
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike
 from tfquant.ptq import quantize
 from tfquant.quiet import quiet
 from tfquant.recipe import Recipe, Rule
+from tfquant.tracing import Copier, example_for, trace
 
 DatasetGen = Callable[[], Iterable]
 DType: TypeAlias = str | type | np.dtype | tf.DType

@@ -25,7 +25,7 @@ from tfquant.compat.tfmot_configs import (
 )
 from tfquant.compat.tfmot_interface import fix_input_output_range, remove_input_range
 from tfquant.errors import TfquantError, warn
-from tfquant.graph import Copier, quantizers_in, read_record
+from tfquant.graph import quantizers_in, read_record
 from tfquant.graph.graph import RENAMED
 from tfquant.layers import QuantizeWrapper
 from tfquant.loading import as_model
@@ -33,6 +33,7 @@ from tfquant.loading.types import Config, ModelLike, Objects
 from tfquant.ptq import quantize
 from tfquant.quiet import quiet
 from tfquant.recipe import Recipe, Rule
+from tfquant.tracing import Copier
 
 __all__ = [
     "AllValuesQuantizer",

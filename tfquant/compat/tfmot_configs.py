@@ -10,7 +10,7 @@ import keras
 from tfquant import registry
 from tfquant.errors import TfquantError, warn
 from tfquant.formats import Integer
-from tfquant.loading.tfmot_ranges import FakeQuant, fixed_range
+from tfquant.loading.tfmot.ranges import FakeQuant, fixed_range
 from tfquant.loading.types import Config
 from tfquant.recipe import Rule
 
@@ -129,6 +129,7 @@ class Request:
 
 
 def range_for(quantizer: FixedQuantizer) -> FakeQuant:
+    """The range that tfmot's `FixedQuantizer` stands for."""
     if not quantizer.init_min < quantizer.init_max:
         raise TfquantError(f"{quantizer} has an empty range. Make init_min smaller than init_max.")
     return fixed_range(quantizer.init_min, quantizer.init_max, quantizer.num_bits, bool(quantizer.narrow_range))

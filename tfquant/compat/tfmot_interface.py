@@ -6,11 +6,12 @@ import keras
 
 from tfquant.compat.tfmot_configs import FixedQuantizer, range_for
 from tfquant.errors import TfquantError, warn
-from tfquant.graph import Copier, Graph, Node, annotate, quantizers_in, trace
+from tfquant.graph import Graph, Node, annotate, quantizers_in
 from tfquant.layers import Quantizer
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike
 from tfquant.model import QuantizedModel
+from tfquant.tracing import Copier, trace
 
 
 def fix_input_output_range(

@@ -8,11 +8,13 @@ from tfquant.compat.vitis.options import STRATEGIES, Options, defaults, recipe_f
 from tfquant.compat.vitis.strategy import read_strategy
 from tfquant.errors import TfquantError
 from tfquant.files import PathLike, replacing
-from tfquant.graph import Graph, Node, place_quantizers, prepare, write_record
+from tfquant.graph import Graph, Node, write_record
 from tfquant.graph.sites import sites_of
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike, Objects
 from tfquant.model import save_model
+from tfquant.passes import prepare
+from tfquant.placement import place_quantizers
 from tfquant.quiet import quiet
 from tfquant.recipe import Precision, Recipe, resolve
 from tfquant.registry import activation_of
@@ -28,6 +30,8 @@ _ACCELERATED = {
 
 
 class Placement(NamedTuple):
+    """Where one layer would run, and why."""
+
     device: str
     """INPUT, DPU or CPU."""
     notes: list[str]

@@ -22,12 +22,13 @@ from tfquant.compat.vitis.strategy import read_strategy, write_strategy
 from tfquant.errors import TfquantError, check_choice
 from tfquant.exporting import dump
 from tfquant.files import PathLike
-from tfquant.graph import Copier, example_for, quantizers_in, read_record, trace
+from tfquant.graph import quantizers_in, read_record
 from tfquant.layers import QuantizeWrapper
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike, Objects
 from tfquant.ptq import quantize
 from tfquant.quiet import quiet
+from tfquant.tracing import Copier, example_for, trace
 
 __all__ = ["VitisQuantizer", "quantize_scope"]
 

@@ -18,6 +18,7 @@ from tfquant.files import scratch_folder
 
 _INPUT_KEYS = ("x", "calibration", "images", "inputs", "data", "x_train", "x_test", "arr_0")
 _LABEL_KEYS = {"x": "y", "x_train": "y_train", "x_test": "y_test"}
+# A few megabytes.
 _VALUES_PER_CHUNK = 2**20
 
 

@@ -21,11 +21,14 @@ from tfquant.errors import TfquantError, suggestion
 MAX_UNCOUNTED_SAMPLES = 100_000
 """A generator that yields more than this, with no `steps`, is taken to be endless."""
 
+# The tensors inside a model are many times its inputs. Beyond these, larger batches run no faster.
 _VALUES_PER_BATCH = 2**21
 _LARGEST_BATCH = 64
 
 
 class Batch(NamedTuple):
+    """Some samples: an array for each of the model's flat inputs, and any labels."""
+
     inputs: list[np.ndarray]
     labels: np.ndarray | None = None
 
@@ -131,7 +134,9 @@ def _counted(pieces: Iterable[Batch], ends: bool) -> Iterator[Batch]:
 def regroup(pieces: Iterable[Batch], batch_size: int | None) -> Iterator[Batch]:
     """The same rows in batches of `batch_size`, or of a size that suits them. A change of shape ends a batch."""
     for shapes, alike in itertools.groupby(pieces, lambda piece: [x.shape[1:] for x in piece.inputs]):
-        size = batch_size or min(max(_VALUES_PER_BATCH // max(sum(map(math.prod, shapes)), 1), 1), _LARGEST_BATCH)
+        values_per_row = max(sum(map(math.prod, shapes)), 1)
+        suitable = min(max(_VALUES_PER_BATCH // values_per_row, 1), _LARGEST_BATCH)
+        size = batch_size or suitable
         parts, room = [], size
         for piece in alike:
             start = 0

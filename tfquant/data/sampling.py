@@ -78,8 +78,9 @@ def ranks_of(batch: Batch) -> np.ndarray:
 
 
 def _places(draws: list[_Draw]) -> np.ndarray:
-    """How often each draw is used: once, and those that came repeatedly share at most as many places again."""
-    repeats = np.cumsum([draw.copies - 1 for draw in draws])
+    """How often each draw is used: once, and those that came more often share at most as many places again."""
+    copies = np.array([draw.copies for draw in draws])
+    repeats = np.cumsum(copies // copies.min() - 1)
     total = max(repeats[-1], 1)
     further_places = repeats * min(total, len(draws)) // total
     return 1 + np.diff(further_places, prepend=0)

@@ -74,6 +74,7 @@ def without_only_name(inputs: Mapping[str, np.ndarray]) -> Nested[np.ndarray]:
 
 
 def is_array(value: object) -> bool:
+    """Whether it is an array of NumPy or any other library."""
     return hasattr(value, "shape")
 
 

@@ -2,4 +2,3 @@
 
 from tfquant.exporting.api import export
 from tfquant.exporting.dumping import dump
-from tfquant.exporting.running import run

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,34 +12,29 @@ import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.data import Batch, Columns
-from tfquant.data.streams import Feedback, Function, Links, steps_of
 from tfquant.errors import TfquantError, check_choice
 from tfquant.exporting.generating import GENERATED_SAMPLES, generated_inputs
 from tfquant.exporting.job import Artifact, InterfaceTypes, Options
 from tfquant.exporting.loops import unroll_loops
-from tfquant.exporting.onnx import write_onnx
 from tfquant.exporting.onnx.frozen import convert_frozen
 from tfquant.exporting.report import ExportReport, describe_float_ops
 from tfquant.exporting.source import Source
-from tfquant.exporting.states import carrying, with_state_types
-from tfquant.exporting.target import Target, with_files
-from tfquant.exporting.tflite import write_tflite
-from tfquant.exporting.verification import NUDGES, verify
+from tfquant.exporting.states import check_state_grids, with_state_types
+from tfquant.exporting.target import choose_target, file_types
+from tfquant.exporting.verification import NUDGES, Reference, verify
 from tfquant.files import PathLike, as_path, protect, replacing
-from tfquant.graph import Check, Copier, Note, example_for, quantizers_in, read_record, trace
-from tfquant.graph.states import open_states
+from tfquant.graph import Check, Note, Record, quantizers_in, read_record
 from tfquant.graph.stepping import traced_steps
 from tfquant.graph.target import TARGETS
 from tfquant.loading import as_model
 from tfquant.loading.frozen import is_frozen_graph
+from tfquant.passes.states import open_states
 from tfquant.quiet import quiet
 from tfquant.recipe import Recipe
+from tfquant.streaming import Function, Links
+from tfquant.streaming.steps import steps_of
 from tfquant.tasks import preprocessor_of
-
-WRITERS: dict[str, Callable[[Source, Options], Artifact]] = {
-    ".onnx": write_onnx,
-    ".tflite": write_tflite,
-}
+from tfquant.tracing import Copier, example_for, trace
 
 MAX_WEIGHT_BYTES = 2**31 - 1
 """All three kinds of file are one buffer with 32-bit offsets."""
@@ -89,16 +84,17 @@ def export(
     """
     path = as_path(path)
     protect(path, model, data)
-    check_choice("file type", path.suffix.lower(), [*WRITERS, *_native_targets()])
+    check_choice("file type", path.suffix.lower(), file_types())
     if target:
         check_choice("target", target, filter(None, TARGETS))
     types = (_type_names(input_type), _type_names(output_type))
     options = Options(*types, batch_size, str(layout).upper(), opset, float16, pack, float_bias, accelerator, vnni)
     options = replace(options, stem=path.stem)
     if not is_frozen_graph(model):
-        artifact, reference, stream, variants = _convert_model(model, path.suffix.lower(), target, options, data, steps)
+        artifact, reference, record = _convert_model(model, path.suffix.lower(), target, options, data, steps)
     elif path.suffix.lower() == ".onnx":
-        (artifact, reference, stream), variants = convert_frozen(as_path(model), options, data, steps), []
+        artifact, reference = convert_frozen(as_path(model), options, data, steps)
+        record = Record()
     else:
         raise TfquantError(f"A frozen graph converts to .onnx only. For {path.suffix}, give the Keras model.")
     if artifact.all_float and not allow_float:
@@ -109,66 +105,49 @@ def export(
             "Replace those layers, quantize them with a rule, or allow float."
         )
 
-    gaps = verify(artifact, reference, stream, variants, allow_mismatch)
+    gaps, session = verify(artifact, reference, allow_mismatch), artifact.session
     with replacing(path) as draft:
         draft.write_bytes(artifact.content)
     return ExportReport(
         path=path,
         size=len(artifact.content),
-        runtime=artifact.runtime,
-        inputs=artifact.inputs,
-        outputs=artifact.outputs,
-        interface=artifact.interface,
+        runtime=session.runtime,
+        inputs=session.input_names,
+        outputs=session.outputs,
+        interface=dict(session.metadata.grids),
         gaps=gaps,
         generated_inputs=data is None,
         float_ops=[] if artifact.all_float else artifact.float_ops,
         notes=artifact.notes,
         all_float=artifact.all_float,
         findings=artifact.findings,
-        states=artifact.states,
-        model_sqnrs=dict(artifact.model_check.sqnrs),
-        model_kls=dict(artifact.model_check.kls),
+        states=dict(session.metadata.states),
+        model_sqnrs=dict(record.check.sqnrs),
+        model_kls=dict(record.check.kls),
     )
 
 
 def _convert_model(
     model: Any, suffix: str, target: str | None, options: Options, data: Any, steps: int | None
-) -> tuple[Artifact, Function, Iterator[Batch], list[Function]]:
-    """The file, and the other arguments of `verify`."""
+) -> tuple[Artifact, Reference, Record]:
+    """The file, what to check it against, and what the model remembers."""
     model = as_model(model)
-    chosen = with_files(TARGETS[target] if target else read_record(model).target)
-    if suffix not in (*WRITERS, *chosen.writers):
-        owner = _native_targets()[suffix]
-        if target:
-            raise TfquantError(f"The target {target!r} has no {suffix} files. Use target={owner.name!r}.")
-        chosen = owner
-    if options.accelerator and not (chosen.accelerators and suffix in chosen.writers):
-        raise TfquantError(f"accelerator does not apply to this target's {suffix} files. Leave it out, or set target.")
-    if options.accelerator:
-        check_choice("accelerator", options.accelerator, chosen.accelerators)
+    chosen, write = choose_target(read_record(model).target, target, suffix, options.accelerator)
     source, stream, links = open_source(model, data, steps, chosen.name)
     for name, x in zip(source.input_names, source.graph.flat_inputs, strict=True):
         if chosen.has_static_shapes and data is None and None in x.shape[1:]:
             raise TfquantError(f"{name!r} has an open size, which {chosen.name} cannot. Pass data of the size to fix.")
     options.check_names(source.input_names, source.output_names)
-    artifact = {**WRITERS, **chosen.writers}[suffix](source, with_state_types(source, options))
+    artifact = write(source, with_state_types(source, options))
+    check_state_grids(artifact.session)
     artifact.notes[:0] = [*source.record.notes, *source.record.check.notes, *source.graph.notes]
     if preprocessor := preprocessor_of(model):
         text = f"the file takes what its {type(preprocessor).__name__} returns: {', '.join(source.input_names)}"
         artifact.notes.append(Note(model.name, text))
     if not source.roundings:
         artifact.all_float = "the model is not quantized"
-    artifact.states, artifact.model_check = source.graph.states, source.record.check
     variants: list[Function] = [functools.partial(source.run, nudge=nudge) for nudge in NUDGES]
-    # The model and the file each go on from their own state.
-    reference = source.step or source.run
-    return carrying(artifact, links), reference, Feedback(reference, links).fill(stream), variants
-
-
-def _native_targets() -> dict[str, Target]:
-    """For each kind of file that only targets write, the first that does."""
-    targets = reversed(list(map(with_files, TARGETS.values())))
-    return {suffix: target for target in targets for suffix in target.writers if suffix not in WRITERS}
+    return artifact, Reference(source.step or source.run, stream, links, variants), source.record
 
 
 def open_source(

@@ -26,6 +26,7 @@ MANIFEST = "manifest.json"
 _HEADER = {"kind": "tfquant dump", "format_version": 1}
 _FOLDERS = {"weights": "dump_results_weights", "activations": "dump_results_0"}
 _DUMP_FILE = re.compile(r"dump_results_(weights|0)/quant_[\w.-]+\.(bin|txt)", re.ASCII)
+# With its prefix and suffix, a file's name must stay within 255 bytes.
 _LONGEST_NAME = 160
 
 

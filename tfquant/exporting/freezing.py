@@ -10,12 +10,15 @@ from tfquant import _internals
 from tfquant.exporting.source import Marker, Rounding, Source, StandIn
 from tfquant.exporting.substitutes import SUBSTITUTES, Substitute
 from tfquant.loading.graph_def import GraphDef, node_of
+from tfquant.quiet import native_logs_off
 
 LARGE = 2**14
 """From this many values, a float weight is not worth a converter's copies for the sake of its constant folding."""
 
 
 class Frozen(NamedTuple):
+    """A traced model, and the names of its input and output tensors."""
+
     graph_def: GraphDef
     inputs: list[str]
     outputs: list[str]
@@ -54,7 +57,9 @@ def freeze(
     nodes = {node.name: node for node in graph_def.node}
     captured = {x.name: value for value, x in traced.graph.captures if x.op.name in nodes}
     if any(value.dtype == tf.resource for value in captured.values()):  # Variables that Keras does not own.
-        (graph_def, inputs, outputs), captured = _internals.frozen_graph(traced), {}
+        with native_logs_off():
+            graph_def, inputs, outputs = _internals.frozen_graph(traced)
+        captured = {}
 
     weights: dict[str, Rounding | np.ndarray] = dict(zip(inputs[len(signature) :], stored, strict=False))
     for name, value in captured.items():

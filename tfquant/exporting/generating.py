@@ -11,6 +11,7 @@ from tfquant.data import generated_batch
 from tfquant.graph import Graph, Node, Tensor
 from tfquant.layers import Quantizer
 
+# A wrong kernel shows on any input, so a few are enough.
 GENERATED_SAMPLES = 8
 
 

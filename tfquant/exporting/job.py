@@ -1,13 +1,12 @@
 """What every exporter is given, and what it gives back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from tfquant.errors import TfquantError, check_choice
-from tfquant.graph import Check, Note
+from tfquant.graph import Note
+from tfquant.runtimes.session import Session
 
 INTERFACE_TYPES = ("float32", "int8", "uint8", "int16")
 
@@ -62,6 +61,7 @@ class Options:
 
 
 def type_for(name: str, types: InterfaceTypes) -> str:
+    """That of one input or output."""
     return types if isinstance(types, str) else types.get(name, "float32")
 
 
@@ -82,30 +82,9 @@ class Artifact:
     """A file that has yet to be checked and written."""
 
     content: bytes
-    runtime: str
-    run: Callable[[list[np.ndarray]], list[np.ndarray]]
-    """Runs the file. Inputs and outputs are as the Keras model has them, whatever the file's types and layout."""
-    inputs: list[str]
-    outputs: list[str]
+    session: Session
     float_ops: list[FloatOp] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
-    batch_size: int | None = None
-    """The only batch size that `run` takes, if the file fixes one."""
-    interface: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The dtype, scale and zero point of each integer input and output."""
     all_float: str | None = None
     """Why every operation is in float, if that is so. It takes the place of `float_ops`."""
     findings: Findings | None = None
-    states: dict[str, str] = field(default_factory=dict)
-    model_check: Check = field(default_factory=Check)
-
-
-def to_integers(x: np.ndarray, port: dict[str, Any]) -> np.ndarray:
-    """Real values as an integer input takes them. `port` is an entry of `Artifact.interface`."""
-    limits = np.iinfo(port["dtype"])
-    steps = np.rint(x / np.float32(port["scale"])) + port["zero_point"]
-    return np.clip(steps, limits.min, limits.max).astype(port["dtype"])
-
-
-def from_integers(q: np.ndarray, port: dict[str, Any]) -> np.ndarray:
-    return (q.astype(np.float32) - port["zero_point"]) * np.float32(port["scale"])

@@ -8,9 +8,10 @@ import tensorflow as tf
 from tfquant import _internals
 from tfquant.errors import TfquantError
 from tfquant.graph import Graph, Node, quantizers_in
-from tfquant.graph.target import GraphTarget
+from tfquant.graph.target import Target
 from tfquant.layers import QuantizedCell, QuantizeWrapper
 from tfquant.layers.loops import is_plain, loop_options, loops_in, with_loops
+from tfquant.tracing import Copier
 
 States = list[tf.Tensor]
 
@@ -67,7 +68,7 @@ def replace_loops(graph: Graph, choose: Callable[[keras.layers.RNN, Node], type[
             node.layer = with_loops(node.layer, replace)
 
 
-def unroll_loops(graph: Graph, target: GraphTarget) -> None:
+def unroll_loops(graph: Graph, target: Target) -> None:
     """Unrolls the loops that round inside, and all of them for a target that has no loops."""
 
     def choose(loop: keras.layers.RNN, node: Node) -> type[Loopless] | None:
@@ -90,3 +91,38 @@ def unroll_loops(graph: Graph, target: GraphTarget) -> None:
                 f"Quantize the float model with the recipe {target.name!r}, which covers SimpleRNN, LSTM and GRU."
             )
     replace_loops(graph, choose)
+
+
+def unroll_all(graph: Graph) -> None:
+    """For a file that can hold no loop: unrolls every one whose length is fixed."""
+
+    def has_fixed_length(node: Node) -> bool:
+        return bool(node.inputs) and None not in node.inputs[0].shape[1:2]
+
+    replace_loops(graph, lambda loop, node: Unrolled if has_fixed_length(node) else None)
+    for node in filter(has_fixed_length, graph.nodes):
+        if _rolled_loops(node.layer):  # It is of an unknown class, or inside a block. So Keras has to do it.
+            node.layer = Copier()(node.layer)
+            for loop in _rolled_loops(node.layer):
+                _check_keras_can_unroll(graph, loop)
+                loop.unroll = True
+
+
+def has_loop(graph: Graph) -> bool:
+    """Whether a file would hold a loop."""
+    return any(_rolled_loops(node.layer) for node in graph.nodes)
+
+
+def _rolled_loops(layer: keras.Layer) -> list[keras.layers.RNN]:
+    loops = (each for each in _internals.all_layers(layer) if isinstance(each, keras.layers.RNN))
+    return [loop for loop in loops if not (loop.unroll or isinstance(loop, Loopless))]
+
+
+def _check_keras_can_unroll(graph: Graph, loop: keras.layers.RNN) -> None:
+    layers = (layer for node in graph.nodes for layer in _internals.all_layers(node.layer))
+    is_masked = any(isinstance(layer, keras.layers.Masking) or getattr(layer, "mask_zero", False) for layer in layers)
+    if is_masked and loop.go_backwards and loop.zero_output_for_mask and loop.return_sequences:
+        raise TfquantError(
+            f"{loop.name} reads a masked sequence backwards, and Keras zeroes the wrong steps when it unrolls "
+            "that. Export to .onnx, or drop the mask."
+        )

@@ -86,6 +86,7 @@ def describe_check(sqnrs: Mapping[str, float], kls: Mapping[str, float]) -> str:
 
 
 def describe_float_ops(float_ops: list[FloatOp]) -> str:
+    """Each layer once, with its operations."""
     by_layer: dict[str, dict[str, None]] = defaultdict(dict)
     for layer, op in float_ops:
         by_layer[layer][op] = None

@@ -14,13 +14,13 @@ import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.data import input_names
-from tfquant.data.streams import Function
 from tfquant.errors import TfquantError
-from tfquant.exporting.target import Target, with_files
 from tfquant.graph import Annotations, Graph, Node, Record, annotate
-from tfquant.graph.graph import Tensor, scope_name
-from tfquant.graph.recording import inlined_functions
+from tfquant.graph.graph import Tensor, output_names, scope_name
+from tfquant.graph.target import Target
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, intercept
+from tfquant.streaming import Function
+from tfquant.tracing.recording import inlined_functions
 
 _SEED = "seed_generator_state"
 _SCOPE = re.compile(r"tfq(\d+)_")
@@ -60,7 +60,7 @@ class Source:
 
     @property
     def target(self) -> Target:
-        return with_files(self.record.target)
+        return self.record.target
 
     @cached_property
     def annotations(self) -> Annotations:
@@ -72,13 +72,7 @@ class Source:
 
     @property
     def output_names(self) -> list[str]:
-        outputs = self.graph.outputs
-        is_flat_dict = isinstance(outputs, dict) and len(outputs) == len(self.graph.output_names)
-        return (
-            [str(key) for key in keras.tree.flatten({k: k for k in outputs})]
-            if is_flat_dict
-            else self.graph.output_names
-        )
+        return output_names(self.graph)
 
     def signature(self, batch_size: int | None) -> list[tf.TensorSpec]:
         inputs = self.graph.flat_inputs

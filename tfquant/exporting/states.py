@@ -3,15 +3,13 @@
 from dataclasses import replace
 
 from tfquant import _internals
-from tfquant.data import Batch
-from tfquant.data.streams import Feedback, Links
 from tfquant.errors import TfquantError
-from tfquant.exporting.job import Artifact, Options, type_for
+from tfquant.exporting.job import Options, type_for
 from tfquant.exporting.source import Source
-from tfquant.exporting.verification import run_in_parts
 from tfquant.graph import Node
 from tfquant.layers import QuantizedCell, Quantizer
 from tfquant.recipe import Precision
+from tfquant.runtimes.session import Session
 
 
 def with_state_types(source: Source, options: Options) -> Options:
@@ -37,17 +35,15 @@ def with_state_types(source: Source, options: Options) -> Options:
     return replace(options, input_type=inputs, output_type=outputs)
 
 
-def carrying(artifact: Artifact, links: Links) -> Artifact:
-    """The same file, whose `run` goes on from the state that its last call returned."""
-    for name, output in artifact.states.items():
-        if artifact.interface.get(name) != artifact.interface.get(output):
+def check_state_grids(session: Session) -> None:
+    """A caller copies a state's bytes from an output to its input, so both must be on one grid."""
+    grids = session.metadata.grids
+    for name, output in session.metadata.states.items():
+        if grids.get(name) != grids.get(output):
             raise TfquantError(
                 f"The state {name!r} and the output {output!r} lie on different grids. Check that the recipe's states "
                 "pair each input with its own next value."
             )
-    if not links:
-        return artifact
-    return replace(artifact, run=Feedback(lambda x: run_in_parts(artifact, Batch(x)), links), batch_size=None)
 
 
 def _precision_of(reader: Node | None, output: Quantizer | None) -> Precision | None:

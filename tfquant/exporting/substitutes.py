@@ -1,15 +1,39 @@
-"""TensorFlow operations that converters lack or convert badly, each written with others while the model is traced."""
+"""TensorFlow operations that converters lack or convert badly, each written with others.
 
-from collections.abc import Callable
+A model gets them while it is traced, and a graph that is frozen already from `substituted`.
+"""
+
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import tensorflow as tf
+
+from tfquant.loading.graph_def import GraphDef, imported
 
 Substitute = Callable[[tf.Operation], tf.Tensor | None]
 """Returns what stands for the operation's one result, or None to keep it."""
 
 
+def substituted(graph_def: GraphDef, substitutes: Mapping[str, Substitute]) -> GraphDef:
+    """A node that gets a replacement keeps its name, and passes the replacement on."""
+    if not any(node.op in substitutes for node in graph_def.node):
+        return graph_def
+    replacements = {}
+    with imported(graph_def).as_default() as graph:
+        for op in (op for op in graph.get_operations() if op.type in substitutes):
+            with graph.name_scope(f"{op.name}/"):
+                replacements[op.name] = substitutes[op.type](op)
+    result = graph.as_graph_def()
+    for node in result.node:
+        if (y := replacements.get(node.name)) is not None:
+            node.op, node.input[:] = "Identity", [y.name]
+            node.ClearField("attr")
+            node.attr["T"].type = y.dtype.as_datatype_enum
+    return result
+
+
 def made_by(x: tf.Tensor, *op_types: str) -> tf.Operation | None:
+    """The operation that makes `x`, if it is of one of these types."""
     return x.op if x.op.type in op_types else None
 
 

@@ -1,38 +1,34 @@
-"""What a runtime or chip can do, from the graph that it computes to the file that it takes."""
+"""Which target a file is written for, and which target's writer makes it."""
 
-from collections.abc import Callable, Mapping
-from typing import ClassVar
+from collections.abc import Callable
 
-import onnx_ir as ir
+from tfquant.errors import TfquantError, check_choice
+from tfquant.exporting.job import Artifact, Options
+from tfquant.exporting.source import Source
+from tfquant.graph.target import TARGETS, Target
 
-from tfquant.exporting.job import Artifact, FloatOp
-from tfquant.graph.target import GraphTarget
-
-
-class Target(GraphTarget):
-    """The base of every target. The defaults suit onnxruntime and LiteRT."""
-
-    batch_size: ClassVar[int | None] = None
-    """What its files fix the batch at, unless the user says otherwise."""
-    has_static_shapes: ClassVar[bool] = False
-    """Whether its files fix each open size, at that of the data."""
-    is_cpu: ClassVar[bool] = True
-    """Whether an ONNX file gets the edits that keep onnxruntime on integers, which a compiler does not expect."""
-    accelerators: ClassVar[tuple[str, ...]] = ()
-    """What `export`'s `accelerator` may be."""
-
-    @property
-    def writers(self) -> Mapping[str, Callable[..., Artifact]]:
-        """By suffix, the kinds of file that it writes in its own way. Each takes a `Source` and the `Options`."""
-        return {}
-
-    def edit_onnx(self, graph: ir.Graph) -> None:
-        """Its own edits, once the weights are in the file."""
-
-    def float_ops(self, graph: ir.Graph) -> list[FloatOp] | None:
-        """What it would compute in float in a finished ONNX file. None leaves that to onnxruntime."""
-        return None
+Writer = Callable[[Source, Options], Artifact]
 
 
-def with_files(target: GraphTarget) -> Target:
-    return target if isinstance(target, Target) else Target()
+def file_types() -> dict[str, Target]:
+    """For each suffix, the first target that takes such files."""
+    owners: dict[str, Target] = {}
+    for target in TARGETS.values():
+        for suffix in target.writers:
+            owners.setdefault(suffix, target)
+    return owners
+
+
+def choose_target(own: Target, wish: str | None, suffix: str, accelerator: str | None) -> tuple[Target, Writer]:
+    """`own` is the recipe's target, and `wish` the name of one that the user gives instead."""
+    target = TARGETS[wish] if wish else own
+    owner = target if suffix in target.writers else file_types()[suffix]
+    if not owner.writes_for_others:
+        if wish and owner is not target:
+            raise TfquantError(f"The target {wish!r} has no {suffix} files. Use target={owner.name!r}.")
+        target = owner
+    if accelerator and not owner.accelerators:
+        raise TfquantError(f"accelerator does not apply to this target's {suffix} files. Leave it out, or set target.")
+    if accelerator:
+        check_choice("accelerator", accelerator, owner.accelerators)
+    return target, owner.writers[suffix]

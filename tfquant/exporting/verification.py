@@ -1,18 +1,20 @@
 """Running a file against its source."""
 
 from collections.abc import Iterable, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tfquant.data import Batch
-from tfquant.data.streams import Function
 from tfquant.errors import TfquantError, summary, warn
 from tfquant.exporting.job import Artifact
-from tfquant.exporting.session import Session
 from tfquant.graph import Note
 from tfquant.metrics import Gap
 from tfquant.progress import progress
+from tfquant.runtimes.session import Session
+from tfquant.streaming import Carry, Function, Links
 
 MISMATCH_DB = 20
 """Below this SQNR against the model, an output is far from it."""
@@ -24,37 +26,47 @@ _MARGIN = 4
 """A file may have this many times the noise of those other roundings, since both are a matter of chance."""
 
 
-def verify(
-    artifact: Artifact,
-    reference: Function,
-    batches: Iterable[Batch],
-    variants: Sequence[Function] = (),
-    allow_mismatch: bool = False,
-) -> dict[str, Gap]:
-    """The gap at each output. A wide one is an error, unless the `variants` of the model are as far from it."""
-    gaps = {name: Gap() for name in artifact.outputs}
+class Reference(NamedTuple):
+    """What a file is checked against."""
+
+    function: Function
+    batches: Iterable[Batch]
+    links: Links = MappingProxyType({})
+    """The states to carry. The function and the file each go on from their own."""
+    variants: Sequence[Function] = ()
+    """The function as it is with other roundings at ties."""
+
+
+def verify(artifact: Artifact, reference: Reference, allow_mismatch: bool = False) -> dict[str, Gap]:
+    """The gap at each output. A wide one is an error, unless the variants of the model are as far from it."""
+    session = artifact.session
+    gaps = {name: Gap() for name in session.outputs}
     unexplained, sampled, not_finite = set(), set(), set()
-    for batch in progress(batches, f"Checking in {artifact.runtime}"):
-        expected, far = reference(batch.inputs), {}
-        for index, (name, actual) in enumerate(zip(gaps, _run(artifact, batch, expected), strict=True)):
+    in_file = Carry(session.run, reference.links)
+    steps = Carry(reference.function, reference.links).over(reference.batches)
+    for batch, expected in progress(steps, f"Checking in {session.runtime}"):
+        far = {}
+        for index, (name, actual) in enumerate(zip(gaps, _run(session, in_file, batch, expected), strict=True)):
             gaps[name].add(expected[index], actual)
-            if (gap := _gap(expected[index], actual)).sqnr < MISMATCH_DB:
+            if (gap := Gap.of(expected[index], actual)).sqnr < MISMATCH_DB:
                 far[index, name] = gap
             if np.asarray(actual).dtype.kind == "f" and (np.isnan(actual) | np.isposinf(actual)).any():
                 not_finite.add(name)  # -inf is left alone: masked logits have it.
-        again, *others = (function(batch.inputs) for function in (reference, *variants)) if far else [[]]
+        reruns = [function(batch.inputs) for function in (reference.function, *reference.variants)] if far else []
         for (index, name), gap in far.items():
-            noises = [_gap(expected[index], outputs[index]).noise for outputs in (again, *others)]
-            sampled.update([name] if noises[0] else [])
-            unexplained.update([name] if gap.noise > _MARGIN * max(noises) else [])
+            noises = [Gap.of(expected[index], outputs[index]).noise for outputs in reruns]
+            if noises[0]:
+                sampled.add(name)
+            if gap.noise > _MARGIN * max(noises):
+                unexplained.add(name)
 
     for name, gap in gaps.items():
         if name in not_finite:
-            text = f"it holds NaN or infinity in {artifact.runtime}"
+            text = f"it holds NaN or infinity in {session.runtime}"
         elif gap.sqnr >= MISMATCH_DB:
             continue
         elif name in unexplained:
-            text = f"{artifact.runtime} does not compute what the model does: {gap}"
+            text = f"{session.runtime} does not compute what the model does: {gap}"
         elif name in sampled:
             artifact.notes.append(Note(name, "the model draws random numbers, and differs as much from run to run"))
             continue
@@ -69,31 +81,15 @@ def verify(
     return gaps
 
 
-def _gap(expected: ArrayLike, actual: ArrayLike) -> Gap:
-    gap = Gap()
-    gap.add(expected, actual)
-    return gap
-
-
-def _run(artifact: Artifact, batch: Batch, expected: Sequence[ArrayLike]) -> list[np.ndarray]:
+def _run(session: Session, in_file: Carry, batch: Batch, expected: Sequence[ArrayLike]) -> list[np.ndarray]:
     try:
-        outputs = run_in_parts(artifact, batch)
+        outputs = in_file(batch.inputs)
     except Exception as error:  # Runtimes share no base class for their errors.
-        raise TfquantError(f"The file fails in {artifact.runtime}: {summary(error)}. Nothing was written.") from error
-    for name, wanted, actual in zip(artifact.outputs, expected, outputs, strict=True):
+        raise TfquantError(f"The file fails in {session.runtime}: {summary(error)}. Nothing was written.") from error
+    for name, wanted, actual in zip(session.outputs, expected, outputs, strict=True):
         if np.shape(wanted) != np.shape(actual):
             raise TfquantError(
-                f"The output {name!r} has shape {np.shape(actual)} in {artifact.runtime} and {np.shape(wanted)} in "
+                f"The output {name!r} has shape {np.shape(actual)} in {session.runtime} and {np.shape(wanted)} in "
                 "the model. Nothing was written; try a fixed batch_size."
             )
     return outputs
-
-
-def run_in_parts(artifact: Artifact | Session, batch: Batch) -> list[np.ndarray]:
-    size = artifact.batch_size
-    if size in (None, batch.size):
-        return artifact.run(batch.inputs)
-    # A last part that is too short is filled up from the start.
-    parts = [np.arange(start, start + size) % batch.size for start in range(0, batch.size, size)]
-    results = [artifact.run([x[rows] for x in batch.inputs]) for rows in parts]
-    return [np.concatenate(outputs)[: batch.size] for outputs in zip(*results, strict=True)]

@@ -18,6 +18,7 @@ SIGN, MAGNITUDE, INFINITY, NAN = -(2**31), 0x7FFFFFFF, 0x7F800000, 0x7FC00000
 
 
 def round_to_integer(x: tf.Tensor, rounding: str, seed: tf.Tensor | None = None) -> tf.Tensor:
+    """Whole numbers, still in float32. Only stochastic rounding needs the `seed`."""
     check_choice("rounding", rounding, ROUNDINGS)
     if rounding == "nearest_even":
         return tf.math.rint(x)
@@ -64,10 +65,12 @@ def round_near_zero(x: tf.Tensor, step: float, rounding: str, seed: tf.Tensor | 
 
 
 def bits_of(value: float) -> int:
+    """A float32's bits, as a signed integer."""
     return struct.unpack("i", struct.pack("f", value))[0]
 
 
 def value_of(bits: int) -> float:
+    """The float32 that has these bits."""
     return struct.unpack("f", struct.pack("i", bits))[0]
 
 

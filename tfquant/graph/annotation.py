@@ -81,10 +81,12 @@ class Annotations:
 
 
 def rounds(node: Node) -> bool:
+    """Whether the call is a quantizer's that rounds values, and not only gradients."""
     return isinstance(node.layer, Quantizer) and node.layer.precision is not None
 
 
 def annotate(graph: Graph, is_rounder: Callable[[Node], bool] = rounds) -> Annotations:
+    """Derives the annotations of a finished graph."""
     annotations = Annotations(graph)
     for node in graph.nodes:
         (annotations.add_rounder if is_rounder(node) else annotations.add)(node)

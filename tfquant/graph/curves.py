@@ -12,8 +12,8 @@ _MAGNITUDES = np.concatenate([np.linspace(0, 8, 65), np.logspace(1, 9, 17)])
 PROBE = np.concatenate([-_MAGNITUDES, _MAGNITUDES]).astype(np.float32)
 
 _ACTIVATIONS = [
-    *(("nn.Gelu", {"approximate": approximate}) for approximate in (False, True)),
-    *((name, {}) for name in ("nn.Relu", "nn.Relu6", "nn.Sigmoid", "nn.Silu", "numpy.Tanh")),
+    *(("Gelu", {"approximate": approximate}) for approximate in (False, True)),
+    *((name, {}) for name in ("Relu", "Relu6", "Sigmoid", "Silu", "Tanh")),
 ]
 
 
@@ -21,11 +21,11 @@ def activation_with(curve: tf.Tensor) -> keras.Operation | None:
     """The operation of `keras.ops` that gives these values for `PROBE`."""
     for (name, options), known in zip(_ACTIVATIONS, _curves(), strict=True):
         if np.shape(curve) == known.shape and np.allclose(curve, known, rtol=1e-5, atol=1e-5):
-            return _internals.operation_class(f"ops.{name}")(**options)
+            return _internals.operation_classes()[name](**options)
     return None
 
 
 @functools.cache
 def _curves() -> list[np.ndarray]:
-    operations = (_internals.operation_class(f"ops.{name}")(**options) for name, options in _ACTIVATIONS)
+    operations = (_internals.operation_classes()[name](**options) for name, options in _ACTIVATIONS)
     return [np.asarray(operation(tf.constant(PROBE))) for operation in operations]

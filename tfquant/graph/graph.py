@@ -12,10 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfquant.errors import warn
+from tfquant.graph.fixed_batch import join_batches, split_batches
 from tfquant.layers import Quantizer, QuantizeWrapper, Smoothing
-from tfquant.layers.carry import carried, join_steps, split_steps
 from tfquant.recipe import Site
 from tfquant.registry import QuantizeConfig, config_for
+from tfquant.streaming.carry import carried
 
 Tensor: TypeAlias = keras.KerasTensor
 """An edge of the graph, used for its identity, shape and dtype."""
@@ -82,7 +83,7 @@ class Node:
             return keras.ops.cast(args[0], self.outputs[0].dtype)
         with carried(self.layer):
             steps = self._steps(args, kwargs)
-            outputs = join_steps([self.layer(*args, **{"training": False, **kwargs}) for args, kwargs in steps])
+            outputs = join_batches([self.layer(*args, **{"training": False, **kwargs}) for args, kwargs in steps])
         return self.norm.layer(outputs) if self.norm and not isinstance(self.layer, QuantizeWrapper) else outputs
 
     def _steps(self, args: tuple, kwargs: dict[str, Any]) -> list[tuple[tuple, dict[str, Any]]]:
@@ -90,7 +91,7 @@ class Node:
         is_per_sample = isinstance(self.layer, Quantizer) or self.config.family in ("dense", "convolution")
         if is_per_sample or not tf.executing_eagerly():
             return [(args, kwargs)]
-        return split_steps((args, kwargs), (self.args, self.kwargs))
+        return split_batches((args, kwargs), (self.args, self.kwargs))
 
 
 Runner = Callable[[Node, tuple, dict[str, Any]], Any]
@@ -249,14 +250,17 @@ def scope_name(name: str) -> str:
 
 
 def tensors_in(structure: Any) -> list[Tensor]:
+    """The symbolic tensors among nested arguments, flat."""
     return [x for x in keras.tree.flatten(structure) if isinstance(x, keras.KerasTensor)]
 
 
 def is_float(tensor: Tensor) -> bool:
+    """Whether it has any floating-point type."""
     return "float" in tensor.dtype
 
 
 def like(tensor: Tensor) -> Tensor:
+    """A new tensor of the same shape and type."""
     return keras.KerasTensor(tensor.shape, tensor.dtype)
 
 
@@ -272,3 +276,11 @@ def substitute(structure: Any, values: dict[Tensor, Any]) -> Any:
         items = [substitute(item, values) for item in structure]
         return tuple(items) if isinstance(structure, tuple) else items
     return structure
+
+
+def output_names(graph: Graph) -> list[str]:
+    """The names that exported files use: a dict's keys, else the last layers' names."""
+    is_flat_dict = isinstance(graph.outputs, dict) and len(graph.outputs) == len(graph.output_names)
+    if not is_flat_dict:
+        return graph.output_names
+    return [str(path[0]) for path, _ in keras.tree.flatten_with_path(graph.outputs)]

@@ -12,7 +12,7 @@ import numpy as np
 
 from tfquant import _internals
 from tfquant.graph.graph import Graph, Note
-from tfquant.graph.target import TARGETS, GraphTarget
+from tfquant.graph.target import TARGETS, Target
 from tfquant.layers import Quantizer, QuantizeWrapper
 from tfquant.recipe import Recipe
 
@@ -46,7 +46,7 @@ class Record(NamedTuple):
         return cls(recipe, tuple(graph.notes), graph.gains, graph.origins, graph.reasons, graph.repairs, graph.columns)
 
     @property
-    def target(self) -> GraphTarget:
+    def target(self) -> Target:
         return TARGETS[self.recipe.target if self.recipe else None]
 
     @property
@@ -105,6 +105,7 @@ def store_record(model: keras.Model, record: Record) -> None:
 
 
 def read_record(model: keras.Model) -> Record:
+    """What the model remembers. It is empty for a float model."""
     for layer in _internals.all_layers(model):
         if isinstance(layer, Quantizer | QuantizeWrapper) and layer.record:
             return Record.from_json(layer.record)

@@ -5,12 +5,14 @@ from dataclasses import replace
 import keras
 
 from tfquant.graph.graph import Node
-from tfquant.recipe import Precision, Recipe, Site, resolve
+from tfquant.graph.target import TARGETS
+from tfquant.recipe import Precision, Recipe, Site, complete, resolve
 
 Roles = dict[str, Precision | None]
 
 
 def roles_for(recipe: Recipe, node: Node, site: Site) -> Roles:
+    """The precision of each role, with any blocks along the layer's channels."""
     roles, axis = resolve(recipe, site), _channel_axis(node.layer)
     flowing = [role for role in ("input", "activation", "gradient") if role in roles]
     return roles | {role: (precision := roles[role]) and precision.along(axis) for role in flowing}
@@ -46,3 +48,12 @@ def _channel_axis(layer: keras.Layer) -> int:
     if isinstance(layer, keras.layers.BatchNormalization):
         return layer.axis
     return 1 if getattr(layer, "data_format", None) == "channels_first" else -1
+
+
+def cell_precision(recipe: Recipe, node: Node, site: Site) -> Precision | None:
+    """That of every result inside the cell: what a rule for "cell" says, or else what the target needs."""
+    precision, needed = roles_for(recipe, node, site).get("activation"), TARGETS[recipe.target].cell_format
+    if precision and not is_named(recipe, site, "cell", "activation"):
+        precision = complete(needed, "activation") if precision.is_integer else None
+    # A clipped state stays wrong, however seldom that happens.
+    return precision and replace(precision, calibration="minmax", update="auto")

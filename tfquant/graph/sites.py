@@ -5,8 +5,10 @@ from collections.abc import Iterable
 import keras
 import numpy as np
 
+from tfquant import _internals
 from tfquant.graph.graph import Graph, Node, Tensor
 from tfquant.layers import ChannelScale
+from tfquant.layers.cells import CELL_FAMILIES, operations_in
 from tfquant.recipe import Site
 from tfquant.registry import weights_of
 
@@ -30,6 +32,7 @@ def sites_of(graph: Graph) -> dict[Node, Site]:
 
 
 def input_site(tensor: Tensor) -> Site:
+    """What rules select a model's input by."""
     return Site(frozenset([tensor.name]), frozenset(["InputLayer"]))
 
 
@@ -57,3 +60,12 @@ def is_untrained(layer: keras.Layer) -> bool | None:
     """None if the layer gives no sign either way."""
     vectors = [variable.numpy() for variable in layer.weights if variable.ndim == 1]
     return all(np.isin(vector, (0, 1)).all() for vector in vectors) if vectors else None
+
+
+def inner_sites(node: Node, site: Site) -> dict[str, Site]:
+    """For a recurrent layer, what rules select its cells by, and each family of their operations."""
+    if node.config.family != "recurrent":
+        return {}
+    found = {family for layer in _internals.all_layers(node.layer) for family in operations_in(layer).values()}
+    families = [family for family in CELL_FAMILIES if family in found or not found]
+    return {family: site | Site(kinds=frozenset([family])) for family in (*families, "cell")}

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfquant.data.streams import Function
 from tfquant.graph.graph import Graph
+from tfquant.streaming import Function
 
 
 def traced_steps(graph: Graph) -> Function:

@@ -1,6 +1,6 @@
-"""What a runtime or chip computes. `exporting.target.Target` adds what its files look like."""
+"""What a runtime or chip can do, from the graph that it computes to the files that it takes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import keras
@@ -26,8 +26,8 @@ class Observer:
         return grid
 
 
-class GraphTarget:
-    """The defaults suit onnxruntime and LiteRT."""
+class Target:
+    """The base of every target. By itself it stands for what runtimes on a CPU have in common."""
 
     name: ClassVar[str | None] = None
     preset: ClassVar[Mapping[str, Any]] = {}
@@ -38,6 +38,23 @@ class GraphTarget:
     """The format of every tensor inside a recurrent cell, whose loop its files unroll. None leaves cells in float."""
     has_float: ClassVar[bool] = True
     """Whether a float operation costs so little that it may be chosen for accuracy alone."""
+    has_channel_scales: ClassVar[bool] = True
+    """Whether a kernel may have a scale for each output channel."""
+    has_dynamic_scales: ClassVar[bool] = True
+    """Whether it can compute an activation's scale at run time."""
+    batch_size: ClassVar[int | None] = None
+    """What its files fix the batch at, unless the user says otherwise."""
+    has_static_shapes: ClassVar[bool] = False
+    """Whether its files fix each open size, at that of the data."""
+    accelerators: ClassVar[tuple[str, ...]] = ()
+    """What `export`'s `accelerator` may be."""
+    writes_for_others: ClassVar[bool] = False
+    """Whether its kind of file can hold a model as it was made for any other target."""
+
+    @property
+    def writers(self) -> Mapping[str, Callable[..., Any]]:
+        """By suffix, the files that it takes. Each gets a `Source` and the `Options`, and returns an `Artifact`."""
+        return {}
 
     def rewrite(self, graph: Graph, recipe: Recipe) -> None:
         """Its own passes over the float graph, after the common ones."""
@@ -65,10 +82,10 @@ class GraphTarget:
         return {}
 
 
-TARGETS: dict[str | None, GraphTarget] = {None: GraphTarget()}
+TARGETS: dict[str | None, Target] = {None: Target()}
 
 
-def add_target(target: GraphTarget) -> None:
+def add_target(target: Target) -> None:
     """Makes the target's name valid for `Recipe(target=...)`, and as a preset."""
     TARGETS[target.name] = target
     PRESETS[str(target.name)] = {**target.preset, "target": target.name}

@@ -37,6 +37,7 @@ def encode(value: object, tensors: list[keras.KerasTensor], tag: str = "tensor")
 
 
 def decode(value: object, tensors: Sequence[object]) -> Any:
+    """Undoes `encode`, and puts `tensors` in their places."""
     match value:
         case list():
             return [decode(item, tensors) for item in value]

@@ -13,6 +13,7 @@ serializable = keras.saving.register_keras_serializable("tfquant")
 
 
 def check_backend() -> None:
+    """Raises unless Keras runs on TensorFlow."""
     if (backend := keras.config.backend()) != "tensorflow":
         raise TfquantError(
             f"Keras runs on {backend}, and tfquant needs TensorFlow. Save the model as a .keras file, and open that "

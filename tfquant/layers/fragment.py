@@ -96,6 +96,7 @@ class Fragment(StoredLayer):
 
 
 def run_operation(operation: str, arguments: dict[str, Any]) -> tf.Tensor | Sequence[tf.Tensor]:
+    """Calls one of `tf.raw_ops` by its name."""
     return tf.constant(arguments["value"]) if operation == "Const" else getattr(tf.raw_ops, operation)(**arguments)
 
 

@@ -12,6 +12,7 @@ from tfquant.formats.rounding import power_of_two
 from tfquant.formats.shapes import BlockShape, expand_blocks, is_grouped
 from tfquant.recipe import Precision
 
+# Never zero, and the product of two such scales, which a bias has, is still a normal float32.
 _SMALLEST_SCALE = 2.0**-40
 
 Values: TypeAlias = tf.types.experimental.TensorLike

@@ -27,10 +27,12 @@ def is_plain(loop: keras.layers.RNN) -> bool:
 
 
 def cells_of(cell: keras.Layer) -> list[keras.Layer]:
+    """The cells of a stack, or else the cell itself."""
     return list(cell.cells) if computes_as(cell, keras.layers.StackedRNNCells) else [cell]
 
 
 def loop_options(loop: keras.layers.RNN) -> dict[str, object]:
+    """The constructor arguments that a plain `RNN` needs in order to loop in the same way."""
     return {"dtype": loop.dtype_policy, **{key: getattr(loop, key) for key in _LOOP_OPTIONS}}
 
 

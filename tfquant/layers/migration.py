@@ -4,6 +4,7 @@ A migration keeps the layer's variables as they were stored, since the weights a
 are matched to them by position.
 """
 
+import json
 from typing import Any
 
 Config = dict[str, Any]
@@ -27,6 +28,12 @@ def migrate_wrapper(config: Config) -> Config:
     tracks = config.pop("track")
     precisions = {role: _with_update(config[role], tracks, is_weight=True) for role in ("weight", "bias")}
     return {**config, **precisions, "has_extremes": tracks}
+
+
+def migrate_operation(config: Config) -> Config:
+    """Before version 3, an operation's name began with its private module in Keras."""
+    path, *rest = json.loads(config["spec"])
+    return {**config, "spec": json.dumps([str(path).rpartition(".")[2], *rest])}
 
 
 def _with_update(precision: Config | None, tracks: bool, is_weight: bool) -> Config | None:

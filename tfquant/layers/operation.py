@@ -12,6 +12,7 @@ from tfquant import _internals
 from tfquant.errors import TfquantError
 from tfquant.layers.arguments import decode, encode
 from tfquant.layers.base import StoredLayer, serializable
+from tfquant.layers.migration import migrate_operation
 from tfquant.registry import OWN, SAME, QuantizeConfig, register
 
 _CONFIGS = {
@@ -35,12 +36,10 @@ class Operation(StoredLayer):
     def __init__(self, spec: str, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
         self.spec = spec
-        path, config, _, _ = json.loads(spec)
-        cls = _internals.operation_class(path)
-        if not (isinstance(cls, type) and issubclass(cls, keras.Operation)) or issubclass(cls, keras.Layer):
-            raise TfquantError(f"{path!r} is not a Keras operation. The model file is damaged; save it again.")
-        self.operation = cls(**decode(config, []))
-        self.kind = cls.__name__
+        self.kind, config, _, _ = json.loads(spec)
+        if self.kind not in _internals.operation_classes():
+            raise TfquantError(f"{self.kind!r} is not a Keras operation. The model file is damaged; save it again.")
+        self.operation = _internals.operation_classes()[self.kind](**decode(config, []))
 
     @classmethod
     def lift(cls, operation: keras.Operation, args: tuple, kwargs: dict) -> tuple["Operation", list[keras.KerasTensor]]:
@@ -48,7 +47,7 @@ class Operation(StoredLayer):
         tensors: list[keras.KerasTensor] = []
         config = {key: value for key, value in operation.get_config().items() if key != "name"}
         parts = [encode(part, tensors) for part in (config, list(args), kwargs)]
-        return cls(json.dumps([_internals.operation_path(operation), *parts]), name=operation.name), tensors
+        return cls(json.dumps([type(operation).__name__, *parts]), name=operation.name), tensors
 
     def arguments(self, tensors: Sequence[object]) -> tuple[list, dict]:
         _, _, args, kwargs = json.loads(self.spec)
@@ -75,6 +74,10 @@ class Operation(StoredLayer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "spec": self.spec}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Operation":
+        return super().from_config(migrate_operation(config))
 
 
 def _config(layer: Operation) -> QuantizeConfig:

@@ -10,13 +10,15 @@ import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.errors import TfquantError
-from tfquant.formats.fake import draw_seed, round_gradient, straight_through
+from tfquant.formats.fake import round_gradient, straight_through
+from tfquant.formats.noise import draw_seed
 from tfquant.layers.base import serializable
 from tfquant.layers.grid import Grid, Values, grid_for_fixed_range
 from tfquant.layers.migration import migrate_quantizer
 from tfquant.layers.ranged import RangedLayer, with_gradient_of
 from tfquant.recipe import SettingsLike, complete
 
+# Below this many values, calling a compiled function costs more than it saves.
 _FUSE_FROM_SIZE = 2**14
 
 Interceptor = Callable[["Quantizer", tf.Tensor, Grid, int], tf.Tensor]

@@ -8,13 +8,6 @@ from tfquant.layers.grid import Grid, Values
 from tfquant.metrics import Gap
 
 
-def add_energies(gap: Gap, reference: Values, actual: Values) -> None:
-    """The part of `Gap.add` that its SQNR needs, fast enough for every tensor of a model."""
-    reference = tf.cast(reference, tf.float32)
-    gap.signal += float(tf.reduce_sum(tf.square(reference)))
-    gap.noise += float(tf.reduce_sum(tf.math.squared_difference(reference, tf.cast(actual, tf.float32))))
-
-
 class Usage:
     """What rounding does to one tensor, summed over batches."""
 
@@ -30,7 +23,7 @@ class Usage:
         """Returns `x`, rounded."""
         x, format = tf.cast(x, tf.float32), self.grid.format
         rounded = self.grid.round(x)
-        add_energies(self.gap, x, rounded)
+        self.gap.add_energies(x, rounded)
         if self.grid.scale is None:
             return rounded
         values, kept, grid = x.numpy(), rounded.numpy(), self.grid.expanded(x)

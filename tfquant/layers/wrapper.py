@@ -14,6 +14,7 @@ from tfquant.layers.base import StoredLayer, serializable
 from tfquant.layers.grid import Values
 from tfquant.layers.migration import migrate_wrapper
 from tfquant.layers.quantizer import Quantizer
+from tfquant.layers.updating import over_replicas
 from tfquant.recipe import Precision, SettingsLike, complete
 from tfquant.recipe.precision import summed_axis
 from tfquant.registry import Weight, bias_of, config_for, register, weights_of
@@ -229,9 +230,12 @@ class QuantizeWrapper(StoredLayer):
         if normalize:
             return normalize(outputs)
         if live_norm and self.live_steps is None:
-            return live_norm(outputs, training=True)
-        if live_norm:
+            outputs = live_norm(outputs, training=True)
+        elif live_norm:
             outputs, bias = self._normalize_for_a_while(live_norm, outputs, deployed_bias)
+        if live_norm and tf.distribute.has_strategy():  # Every replica must fold, and so round, the same kernel.
+            for statistic in live_norm.moving_mean, live_norm.moving_variance:
+                statistic.assign(over_replicas(tf.convert_to_tensor(statistic)))
         if bias is None:
             return outputs
         channels_first = getattr(self.layer, "data_format", None) == "channels_first"

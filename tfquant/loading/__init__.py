@@ -7,12 +7,12 @@ import keras
 
 from tfquant.errors import TfquantError
 from tfquant.layers.base import check_backend
-from tfquant.loading.check import convert_and_check
-from tfquant.loading.keras2 import open_keras2
+from tfquant.loading.keras2.check import convert_and_check
+from tfquant.loading.keras2.opening import open_keras2
 from tfquant.loading.keras3 import open_keras3
 from tfquant.loading.keras_quantized import as_float
 from tfquant.loading.model_file import read_model_file
-from tfquant.loading.tfmot import convert_tfmot, is_quantized_by_tfmot
+from tfquant.loading.tfmot.convert import convert_tfmot, is_quantized_by_tfmot
 from tfquant.loading.types import ModelLike, Objects, OldModel
 from tfquant.quiet import quiet
 

@@ -11,11 +11,13 @@ from tfquant.errors import TfquantError, summary
 from tfquant.files import as_path
 from tfquant.loading.graph_def import GraphDef, NodeDef, imported, impure_nodes, node_of
 
+# The most that one protobuf message holds.
 _MAX_BYTES = 2**31 - 1
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp", "ReadVariableOp")
 
 
 def is_frozen_graph(model: object) -> bool:
+    """Whether it is the path of a `.pb` file."""
     return isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".pb" and not as_path(model).is_dir()
 
 

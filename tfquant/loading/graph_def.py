@@ -1,12 +1,10 @@
-"""Screening and running a GraphDef."""
+"""Screening and importing a GraphDef."""
 
 import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-import numpy as np
 import tensorflow as tf
 
 from tfquant.errors import TfquantError
@@ -14,9 +12,6 @@ from tfquant.loading.registered import tensor_function
 
 GraphDef: TypeAlias = tf.compat.v1.GraphDef
 NodeDef: TypeAlias = tf.compat.v1.NodeDef
-Rewrites = Mapping[str, Callable[[tf.Operation], "tf.Tensor | None"]]
-"""By op type, what builds a replacement for an op's result. It returns None to keep the op."""
-
 QUANTIZER_SCOPE = "tfquant_quantizer"
 """In the name of every node that rounds a tensor or holds a rounded weight."""
 
@@ -40,6 +35,7 @@ def impure_nodes(graph_def: GraphDef) -> list[NodeDef]:
 
 
 def imported(graph_def: GraphDef) -> tf.Graph:
+    """The graph, with its nodes' names as they are."""
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(graph_def, name="")
     return graph
@@ -53,14 +49,8 @@ def session_for(graph: tf.Graph) -> tf.compat.v1.Session:
     return tf.compat.v1.Session(graph=graph, config=config)
 
 
-def runner(graph_def: GraphDef, inputs: Sequence[str], outputs: Sequence[str]) -> Callable[[list], list[np.ndarray]]:
-    """`inputs` and `outputs` are node names, or "node:1" for a later output."""
-    feeds, fetches = ([tensor_name(name) for name in names] for names in (inputs, outputs))
-    session = session_for(imported(graph_def))
-    return lambda arrays: session.run(fetches, dict(zip(feeds, arrays, strict=True)))
-
-
 def tensor_name(name: str) -> str:
+    """A node's first output, unless the name gives another."""
     return name if ":" in name else f"{name}:0"
 
 
@@ -70,21 +60,3 @@ def _is_pure(op: str) -> bool:
         return bool(_STRUCTURE.fullmatch(op) or tensor_function(f"tf.raw_ops.{op}"))
     except TfquantError:
         return False
-
-
-def rewritten(graph_def: GraphDef, rewrites: Rewrites) -> GraphDef:
-    """A node that gets a replacement keeps its name, and passes the replacement on."""
-    if not any(node.op in rewrites for node in graph_def.node):
-        return graph_def
-    replacements = {}
-    with imported(graph_def).as_default() as graph:
-        for op in (op for op in graph.get_operations() if op.type in rewrites):
-            with graph.name_scope(f"{op.name}/"):
-                replacements[op.name] = rewrites[op.type](op)
-    result = graph.as_graph_def()
-    for node in result.node:
-        if (y := replacements.get(node.name)) is not None:
-            node.op, node.input[:] = "Identity", [y.name]
-            node.ClearField("attr")
-            node.attr["T"].type = y.dtype.as_datatype_enum
-    return result

@@ -8,15 +8,16 @@ import keras
 from keras.saving import get_registered_name
 
 from tfquant import _internals
-from tfquant.graph import trace
-from tfquant.graph.probabilities import mark_probabilities
 from tfquant.loading import screening
 from tfquant.loading.model_file import ModelFile, dictionaries, staged
 from tfquant.loading.types import Config, Objects
 from tfquant.model import QuantizedModel
+from tfquant.placement.probabilities import mark_probabilities
+from tfquant.tracing import trace
 
 
 def open_keras3(file: ModelFile, objects: Objects, safe_mode: bool) -> keras.Model:
+    """The file's model. A quantized one from an earlier format version comes as the present class."""
     config = copy.deepcopy(file.config)
     screening.supply_functions(file, config, objects, safe_mode)
     _rename_initializers(config)
@@ -68,7 +69,7 @@ def _mend_h5_config(config: Config, objects: Objects) -> None:
     The former knows no `keras.ops` nodes or `...` in an index, drops an `axis` that lists several axes, and takes
     the score mode "dot" for a function.
     """
-    modules = _internals.operation_modules()
+    modules = {name: cls.__module__ for name, cls in _internals.operation_classes().items()}
     for entry, _ in dictionaries(config):
         name, options = str(entry.get("class_name")), entry.get("config")
         if name == "__ellipsis__":

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.errors import TfquantError, warn
-from tfquant.graph import Copier
+from tfquant.tracing import Copier
 
 
 def as_float(model: keras.Model) -> keras.Model:

@@ -19,6 +19,7 @@ from tfquant.errors import TfquantError, summary
 from tfquant.files import PathLike, as_path
 from tfquant.loading.types import Config
 
+# Far above any real model. Keras reads configs recursively and whole.
 MAX_NESTING = 32
 MAX_CONFIG_BYTES = 64 * 2**20
 
@@ -36,6 +37,8 @@ _TOO_DEEP = f"nests models more than {MAX_NESTING} levels deep, which is the lim
 
 @dataclasses.dataclass(frozen=True)
 class ModelFile:
+    """What a path turned out to hold."""
+
     path: Path
     container: Literal["h5", "keras", "saved_model"]
     keras2: bool
@@ -43,6 +46,7 @@ class ModelFile:
 
 
 def read_model_file(path: PathLike) -> ModelFile:
+    """Raises with the cause if the path holds no whole Keras model."""
     path = as_path(path)
     try:
         file = _read_folder(path) if path.is_dir() else _read_file(path)

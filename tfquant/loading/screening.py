@@ -105,11 +105,13 @@ def unknown_objects(config: Config, objects: Objects, is_builtin: Callable[[str,
 
 
 def drop_compile_state(config: Config) -> None:
+    """Takes the optimizer, losses and metrics out of a config, in place."""
     for entry, _ in dictionaries(config):
         entry.pop("compile_config", None)
 
 
 def missing_error(file: ModelFile, unknown: list[str]) -> TfquantError:
+    """Says which custom objects the file needs, and how to pass them."""
     names = [name.rpartition(">")[2][:80] for name in unknown]
     return TfquantError(
         f"{file.path} needs custom layers or functions: {', '.join(names)}. Pass them, as in "

@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.layers import QuantizeWrapper
@@ -66,6 +67,6 @@ def _highest_rate(optimizer: keras.Optimizer) -> float:
     """A schedule may start low and warm up, so it is read at steps far ahead too."""
     schedule = _internals.learning_rate_schedule(optimizer)
     if schedule is None:
-        return float(optimizer.learning_rate)
-    now = int(optimizer.iterations)
+        return float(tf.convert_to_tensor(optimizer.learning_rate))
+    now = int(tf.convert_to_tensor(optimizer.iterations))
     return max(float(schedule(now + 2**power - 1)) for power in range(20))

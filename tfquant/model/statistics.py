@@ -15,9 +15,10 @@ import tensorflow as tf
 from tfquant.data import Batch, Data, batches, is_array
 from tfquant.data.sampling import Sample
 from tfquant.errors import TfquantError, warn
-from tfquant.graph import Graph, Node, trace
+from tfquant.graph import Graph, Node
 from tfquant.layers import QuantizeWrapper
 from tfquant.model.hysteresis import has_few_bits
+from tfquant.tracing import trace
 
 # They leave each mean within a fortieth of a deviation. Memory bounds large samples to fewer.
 _SAMPLES, _MOST_VALUES = 2048, 2**25

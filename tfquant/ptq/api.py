@@ -6,18 +6,19 @@ import keras
 
 from tfquant.data import Columns, Data
 from tfquant.errors import TfquantError
-from tfquant.graph import Check, example_for, quantizers_in, read_record, store_record, trace, write_record
+from tfquant.graph import Check, quantizers_in, read_record, store_record, write_record
 from tfquant.graph.target import TARGETS
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike
 from tfquant.model import as_task
 from tfquant.ptq.calibration import TensorStatistics, calibrate_activations
-from tfquant.ptq.checking import check_and_repair
+from tfquant.ptq.check import check_and_repair
+from tfquant.ptq.reading import batches_for, repeatable
 from tfquant.ptq.stages import calibrated, plan, round_weights, wrappers_in
-from tfquant.ptq.streams import batches_for, repeatable
 from tfquant.ptq.weights import calibrate_weights
 from tfquant.quiet import quiet
 from tfquant.recipe import RecipeLike, as_recipe
+from tfquant.tracing import example_for, trace
 
 
 @quiet()

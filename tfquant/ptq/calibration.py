@@ -1,5 +1,6 @@
 """One pass over the data, and the ranges that follow from it."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -11,19 +12,20 @@ import tensorflow as tf
 from tfquant.data import Batch
 from tfquant.errors import TfquantError
 from tfquant.graph import Graph, Node, Tensor
+from tfquant.graph.rerunning import Rerunner
 from tfquant.graph.sites import is_untrained
-from tfquant.graph.target import GraphTarget
+from tfquant.graph.target import Target
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, intercept
-from tfquant.layers.carry import Carry
 from tfquant.progress import progress
+from tfquant.ptq.clipping import choose_grid
 from tfquant.ptq.histogram import Histogram
 from tfquant.ptq.moments import Moments
 from tfquant.ptq.outliers import Outliers
-from tfquant.ptq.ranges import choose_grid
-from tfquant.ptq.running import Rerunner
 from tfquant.ptq.threads import one_blas_thread
 from tfquant.registry import activation_of
+from tfquant.streaming.carry import Carry
 
+# Each candidate range runs a softmax over this many logits.
 _LOGIT_VALUES = 2**16
 # With fewer rows, a range that is fitted to the softmax's output would be fitted to chance.
 _LOGIT_ROWS = 100
@@ -41,7 +43,7 @@ class TensorStatistics(NamedTuple):
 
 @one_blas_thread()
 def calibrate_activations(
-    graph: Graph, batches: Iterable[Batch], moments: Mapping[QuantizeWrapper, Moments], target: GraphTarget
+    graph: Graph, batches: Iterable[Batch], moments: Mapping[QuantizeWrapper, Moments], target: Target
 ) -> dict[str, TensorStatistics]:
     """Runs the graph without rounding, then sets each activation's range. Feeds `moments` on the way."""
     histograms: dict[Quantizer, Histogram] = defaultdict(Histogram)
@@ -72,11 +74,12 @@ def calibrate_activations(
         observer.add(node, args[0])
         return rerun(node, args, kwargs)
 
-    carry, rerun = Carry(), Rerunner(observe)
+    rerun = Rerunner(observe)
+    step = Carry(functools.partial(graph.run, runner=run))
     for batch in progress(batches, "Calibrating"):
         outliers.next_batch(batch.size)
-        with intercept(observe), carry.step():
-            graph.run(batch.inputs, run)
+        with intercept(observe):
+            step(batch.inputs)
 
     statistics = {}
     for quantizer, histogram in histograms.items():

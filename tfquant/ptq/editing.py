@@ -10,6 +10,7 @@ from tfquant.registry import bias_of, weights_of
 
 
 def assign_folded_kernel(wrapper: QuantizeWrapper, folded: np.ndarray) -> None:
+    """Sets the kernel so that it has these values once the batch norm is folded in."""
     kernel = weights_of(wrapper.layer)[0].variable
     factor = wrapper.fold_factor().numpy() if wrapper.norm else np.float32(1)
     kernel.assign(np.divide(folded, factor, out=kernel.numpy(), where=factor != 0))
@@ -21,10 +22,12 @@ def has_offset(wrapper: QuantizeWrapper) -> bool:
 
 
 def shift_outputs(wrapper: QuantizeWrapper, shift: np.ndarray) -> None:
+    """Adds a value to each output channel."""
     _offset(wrapper).assign_add(shift)
 
 
 def scale_outputs(wrapper: QuantizeWrapper, gain: np.ndarray) -> None:
+    """Multiplies each output channel by its gain."""
     norm, weight, gain = wrapper.norm, weights_of(wrapper.layer)[0], gain.astype(np.float32)
     if norm and norm.scale:
         variables = [norm.gamma, norm.beta]

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfquant.formats import Integer
 from tfquant.graph import Graph, Node, Tensor
-from tfquant.graph.passes.common import tied_layers
+from tfquant.graph.rewriting import tied_layers
 from tfquant.layers import Quantizer, QuantizeWrapper
 from tfquant.layers.grid import Values
 from tfquant.ptq.editing import scale_outputs
@@ -18,7 +18,9 @@ from tfquant.ptq.preview import Channels
 from tfquant.recipe import Precision
 from tfquant.registry import activation_of, computes_as, config_for
 
+# The powers of a channel's sizes that are tried as its gain, from none to all.
 _EXPONENTS = (0.0, 0.25, 0.5, 0.75, 1.0)
+# A channel that is nearly dead on the sample may be alive on other data.
 _LARGEST_GAIN = 32
 # The estimate of the noise is rough, so a small promise is not worth changing the weights for.
 _WORTHWHILE = 0.9

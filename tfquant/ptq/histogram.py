@@ -6,7 +6,9 @@ import math
 import numpy as np
 import tensorflow as tf
 
+# Even if the values fill only half of one side, each step of an 8-bit grid has 16 bins.
 BINS = 2**14
+# Binning costs more than the layer itself, so a larger tensor is sampled. Its extremes stay exact.
 _SAMPLES_PER_BATCH = 2**18
 _STRIDES = (11, 17, 23, 37, 53, 101, 211, 503, 1009)
 

@@ -11,14 +11,17 @@ from tfquant.registry import computes_as
 
 _DEPTHWISE = (keras.layers.DepthwiseConv1D, keras.layers.DepthwiseConv2D)
 _PRODUCTS = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D, *_DEPTHWISE)
+# From this width, a product repays the use of TensorFlow's threads.
 _LARGE = 512
 
 
 def is_matrix_product(layer: keras.Layer) -> bool:
+    """Whether `as_matrices` covers the layer."""
     return any(computes_as(layer, cls) for cls in _PRODUCTS)
 
 
 def groups_of(layer: keras.Layer) -> int:
+    """How many separate products the layer computes."""
     return layer.kernel.shape[-2] if isinstance(layer, _DEPTHWISE) else getattr(layer, "groups", 1)
 
 
@@ -32,6 +35,7 @@ def as_matrices(layer: keras.Layer, kernel: np.ndarray) -> np.ndarray:
 
 
 def as_kernel(layer: keras.Layer, matrices: np.ndarray) -> np.ndarray:
+    """Undoes `as_matrices`."""
     groups, _, outputs = matrices.shape
     positions = math.prod(layer.kernel.shape[:-2])
     return matrices.reshape(groups, -1, positions, outputs).transpose(2, 1, 0, 3).reshape(layer.kernel.shape)

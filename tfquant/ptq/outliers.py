@@ -30,10 +30,14 @@ class Outliers:
     def note(self, graph: Graph) -> None:
         """Names them at the first tensor whose range they have stretched."""
         for (name, quantizer), largest in self._largest.items():
-            for count in range(1, min(len(largest), (self._start + self._size) // _PART + 1)):
+            samples = self._start + self._size
+            most_alone = min(len(largest) - 1, samples // _PART)
+            reach = np.abs(quantizer.grid().ends()).max()
+            for count in range(1, most_alone + 1):
                 peak, rest = largest[count - 1][0], largest[count][0]
-                if 0 < rest * _BEYOND < peak and np.abs(quantizer.grid().ends()).max() > rest * _BEYOND / 2:
-                    samples = " and ".join(str(index) for _, index in largest[:count])
-                    text = f"calibration sample {samples} alone sets its range, with {peak:.3g} against {rest:.3g}"
+                stand_apart = 0 < rest * _BEYOND < peak
+                if stand_apart and reach > rest * _BEYOND / 2:
+                    indices = " and ".join(str(index) for _, index in largest[:count])
+                    text = f"calibration sample {indices} alone sets its range, with {peak:.3g} against {rest:.3g}"
                     graph.note(name, f"{text} in all others. If that is a fault in the data, remove it")
                     return

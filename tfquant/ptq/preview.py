@@ -10,9 +10,10 @@ import tensorflow as tf
 
 from tfquant.data import Batch
 from tfquant.graph import Graph, Node, Tensor, is_float
-from tfquant.graph.ranges import Extent
 from tfquant.graph.sites import is_untrained
-from tfquant.ptq.streams import parts_of, sample_for
+from tfquant.graph.sizes import samples_within, sizes_of, whole_batches
+from tfquant.placement.ranges import Extent
+from tfquant.ptq.reading import parts_of, sample_for
 from tfquant.ptq.threads import one_blas_thread
 
 # As many as two batches hold.
@@ -43,16 +44,18 @@ class Channels(NamedTuple):
     @classmethod
     def of(cls, tensor: tf.Tensor) -> "Channels":
         x = _by_channel(tensor)
-        # NumPy is quick along long rows, so many positions share one.
-        rows = x.reshape(
-            -1, x.shape[-1] * math.gcd(x.shape[0] * x.shape[1], 2 ** max(10 - x.shape[-1].bit_length(), 0))
-        )
+        samples, positions, channels = x.shape
+        # NumPy is quick along long rows, so as many positions share one as make it about 1,024 values long.
+        wanted_per_row = 2 ** max(10 - channels.bit_length(), 0)
+        positions_per_row = math.gcd(samples * positions, wanted_per_row)
+        rows = x.reshape(-1, positions_per_row * channels)
         with np.errstate(over="ignore", invalid="ignore"):
-            low, high, energy = (
-                each.reshape(-1, x.shape[-1]) for each in (rows.min(0), rows.max(0), np.einsum("ij,ij->j", rows, rows))
-            )
-            tokens = x.reshape(-1, x.shape[-1])[(_TOKENS * x.shape[0] * x.shape[1]).astype(int)]
-            return cls(low.min(0), high.max(0), means_of(x), energy.mean(0) / len(rows), np.abs(tokens))
+            low = rows.min(0).reshape(-1, channels).min(0)
+            high = rows.max(0).reshape(-1, channels).max(0)
+            squares = np.einsum("ij,ij->j", rows, rows).reshape(-1, channels)
+            chosen = (_TOKENS * samples * positions).astype(int)
+            tokens = np.abs(x.reshape(-1, channels)[chosen])
+            return cls(low, high, means_of(x), squares.mean(0) / len(rows), tokens)
 
     @property
     def extent(self) -> Extent:
@@ -135,32 +138,13 @@ def _affordable(graph: Graph, batches: list[list[np.ndarray]]) -> list[list[np.n
     room = min(max(affordable, _LEAST_SAMPLES), _MOST_SAMPLES)
     parts = []
     for inputs in batches[:_MOST_SHAPES]:
-        count = _whole_batches(graph, min(len(inputs[0]), room))
+        count = whole_batches(graph, min(len(inputs[0]), room))
         size = samples_within(graph, inputs, max(sizes_of(graph, inputs)), _MOST_VALUES)
         parts += [[x[:count][start : start + size] for x in inputs] for start in range(0, count, size)]
         room -= count
         if room <= 0:
             break
     return parts
-
-
-def _whole_batches(graph: Graph, count: int) -> int:
-    """At most `count` samples, except that a fixed batch stays whole."""
-    fixed_size = graph.flat_inputs[0].shape[0] or 1
-    return max(count // fixed_size, 1) * fixed_size
-
-
-def sizes_of(graph: Graph, inputs: list[np.ndarray]) -> list[int]:
-    """About how many values each tensor has for one sample. An open length is taken to be the first input's."""
-    length = (*inputs[0].shape[1:], 1)[0]
-    tensors = [*graph.flat_inputs, *(y for node in graph.nodes for y in node.outputs)]
-    return [math.prod(size or length for size in tensor.shape[1:]) for tensor in tensors]
-
-
-def samples_within(graph: Graph, inputs: list[np.ndarray], values_each: int, limit: int) -> int:
-    """How many of the samples to run at once, so that they have about `limit` values at most."""
-    most = max(limit // max(values_each, 1), 2)
-    return _whole_batches(graph, min(most, len(inputs[0])))
 
 
 def _check_familiar(graph: Graph, node: Node, inputs: tf.Tensor) -> None:

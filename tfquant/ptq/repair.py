@@ -7,18 +7,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tfquant.diagnosis import advice
+from tfquant.diagnosis.sensitivity import Probe
 from tfquant.graph import Annotations, Graph, Node
 from tfquant.graph.annotation import rounds
 from tfquant.graph.sites import input_site, sites_of
-from tfquant.graph.target import TARGETS
+from tfquant.graph.target import TARGETS, Target
 from tfquant.layers import QuantizeWrapper
 from tfquant.metrics import noise_of
-from tfquant.ptq.sensitivity import Probe
-from tfquant.recipe import FLOAT, Precision, Recipe, Rule, SettingsLike, Site
+from tfquant.recipe import Recipe, Rule, SettingsLike, Site
 from tfquant.recipe.rule import ROLES
 
 # A repair aims this many dB above the least acceptable figure.
 MARGIN = 12
+# In dB. It stands in for an infinite figure.
 _EXACT = 99
 # Costly repairs take weights off their bits, or a product off integers. So they are few, and must win a bit together.
 _MOST_COSTLY, _WORTH_THE_COST = 4, 4
@@ -45,36 +47,45 @@ class Cause(NamedTuple):
         return any(own.selects(site) and rule.selects(site) for own, rule in rivals for site in sites)
 
 
-def find_causes(probe: Probe, grids: Annotations) -> list[Cause]:
+def find_causes(probe: Probe, grids: Annotations, target: Target) -> list[Cause]:
     """Every tensor that is rounded, the worst first."""
     groups: dict[object, list[Node]] = defaultdict(list)
     for node in grids.graph.nodes:
         if rounds(node) or (isinstance(node.layer, QuantizeWrapper) and node.layer.weight_precision):
             groups[node.layer].append(node)
     named = {node.name: node for node in grids.graph.nodes}
-    causes = [
-        _of_activation(nodes, noise, grids, named) if rounds(nodes[0]) else _of_weights(nodes[0], noise)
-        for nodes, noise in zip(groups.values(), probe.noises(list(groups.values())).tolist(), strict=True)
-    ]
+    noises = probe.noises(list(groups.values())).tolist()
+    causes = []
+    for nodes, noise in zip(groups.values(), noises, strict=True):
+        if rounds(nodes[0]):
+            causes.append(_of_activation(nodes, noise, grids, named, target))
+        else:
+            causes.append(_of_weights(nodes[0], noise, target))
     return sorted(causes, key=lambda cause: -cause.noise)
 
 
 def choose_repairs(causes: list[Cause], least_sqnr: float, recipe: Recipe, graph: Graph) -> list[Cause]:
     """As few as bring the noise well below what is acceptable, or near what the others leave."""
     goal = noise_of(least_sqnr + MARGIN)
-    sites, has_float = (
-        [*sites_of(graph).values(), *map(input_site, graph.flat_inputs)],
-        TARGETS[recipe.target].has_float,
-    )
+    sites = [*sites_of(graph).values(), *map(input_site, graph.flat_inputs)]
+    has_float = TARGETS[recipe.target].has_float
+    # A cause 30 dB below the goal is not worth a rule.
     allowed = [cause for cause in causes if cause.noise > goal / 1000 and (has_float or not cause.needs_float)]
     allowed = [cause for cause in allowed if not cause.contradicts(recipe, sites)]
     cheap = [cause for cause in allowed if not cause.is_costly]
-    rest = sum(cause.noise for cause in causes if cause not in cheap)
+    cheap_noise = sum(cause.noise for cause in cheap)
+    other_noise = sum(cause.noise for cause in causes if cause not in cheap)
+
+    # A costly repair is only for a cause that is within a bit of the goal by itself.
     candidates = [cause for cause in allowed if cause.is_costly and cause.noise > noise_of(least_sqnr + MARGIN + 6)]
-    costly = list(_until(candidates[:_MOST_COSTLY], rest, goal))
-    left = rest - sum(cause.noise for cause in costly)
-    costly, left = (costly, left) if left * _WORTH_THE_COST <= rest else ([], rest)
-    chosen = [*costly, *_until(cheap, sum(cause.noise for cause in cheap), max(goal - left, left / 20))]
+    costly = list(_until(candidates[:_MOST_COSTLY], other_noise, goal))
+    left = other_noise - sum(cause.noise for cause in costly)
+    if left * _WORTH_THE_COST > other_noise:
+        costly, left = [], other_noise
+
+    # A twentieth of what is left anyway would not show in the figure.
+    goal_for_cheap = max(goal - left, left / 20)
+    chosen = [*costly, *_until(cheap, cheap_noise, goal_for_cheap)]
     return sorted(chosen, key=lambda cause: -cause.noise)
 
 
@@ -96,24 +107,18 @@ def _until(causes: list[Cause], noise: float, goal: float) -> Iterator[Cause]:
         yield cause
 
 
-def _of_weights(node: Node, noise: float) -> Cause:
-    precision = node.layer.weight_precision
-    settings: SettingsLike = FLOAT
-    remedy = "its weights stay float"
-    if precision.is_integer and precision.format.bits < 7:
-        settings, remedy = {"format": "int7_narrow", "zero_point": False}, "its weights get 7 bits"
-    elif precision.is_integer and node.config.family == "embedding" and precision.granularity != "row":
-        settings, remedy = {"granularity": "row"}, "each row of its table gets a scale"
-    is_widening = isinstance(settings, dict) and "format" in settings
-    return Cause(node.name, noise, remedy, [_rule(node, weight=settings)], not is_widening, True)
+def _of_weights(node: Node, noise: float, target: Target) -> Cause:
+    remedy = advice.for_weights(node.layer.weight_precision, node.config.family, target)
+    return Cause(node.name, noise, remedy.text, [_rule(node, weight=remedy.settings)], remedy.leaves_bytes, True)
 
 
-def _of_activation(calls: list[Node], noise: float, grids: Annotations, named: dict[str, Node]) -> Cause:
-    precision: Precision = calls[0].layer.precision
+def _of_activation(
+    calls: list[Node], noise: float, grids: Annotations, named: dict[str, Node], target: Target
+) -> Cause:
     readers = list(dict.fromkeys(reader for call in calls for reader in grids.readers[call]))
     products = [node for node in readers if isinstance(node.layer, QuantizeWrapper)]
-    widens = precision.is_integer and precision.format.bits < 8
-    settings = ("uint8" if precision.zero_point else "int8") if widens else FLOAT
+    remedy = advice.for_activation(calls[0].layer.precision, target)
+    settings, widens = remedy.settings, not remedy.leaves_bytes
     rules, is_costly = [], widens or bool(products)
     for call in calls:
         writer = named.get(call.sources[0])
@@ -127,8 +132,7 @@ def _of_activation(calls: list[Node], noise: float, grids: Annotations, named: d
             is_costly |= writer.config.family == "convolution"
             rules.append(_rule(writer, activation=settings, input=source and source.precision))
     rules += [_rule(node, input=settings) for node in (readers if widens else products)]
-    remedy = "its output gets 8 bits" if widens else "its output stays float"
-    return Cause(grids.joins.get(calls[0], calls[0]).sources[0], noise, remedy, rules, not widens, is_costly)
+    return Cause(grids.joins.get(calls[0], calls[0]).sources[0], noise, remedy.text, rules, not widens, is_costly)
 
 
 def _rule(node: Node, **roles: SettingsLike | None) -> Rule:

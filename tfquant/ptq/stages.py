@@ -7,20 +7,22 @@ import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.formats import Float, Integer
-from tfquant.graph import Graph, Note, place_quantizers, prepare
-from tfquant.graph.passes.common import tied_layers
+from tfquant.graph import Graph, Note
+from tfquant.graph.rerunning import Rerunner, round_activation
+from tfquant.graph.rewriting import tied_layers
 from tfquant.graph.target import TARGETS
 from tfquant.layers import QuantizeWrapper
 from tfquant.model import QuantizedModel
+from tfquant.passes import prepare
+from tfquant.placement import place_quantizers
 from tfquant.progress import progress
+from tfquant.ptq.bias_correction import correct_biases
 from tfquant.ptq.calibration import calibrate_activations
-from tfquant.ptq.drift import correct_drift
 from tfquant.ptq.equalization import equalize
 from tfquant.ptq.moments import Moments, is_matrix_product
 from tfquant.ptq.preview import Preview, take_preview
-from tfquant.ptq.running import Rerunner, round_activation
-from tfquant.ptq.smoothing import smooth
-from tfquant.ptq.streams import Reader
+from tfquant.ptq.reading import Reader
+from tfquant.ptq.smoothquant import smooth
 from tfquant.ptq.weights import calibrate_weights, optimize_weights
 from tfquant.recipe import Precision, Recipe
 from tfquant.registry import config_for
@@ -74,7 +76,7 @@ def calibrated(model: keras.Model, example: Any, read: Reader, recipe: Recipe) -
     calibrate_activations(graph, read(graph.inputs), moments, target)
     data_notes = graph.notes[earlier:]
     round_weights(quantized, moments, recipe)
-    outputs = correct_drift(graph, preview) if recipe.correct_bias else None
+    outputs = correct_biases(graph, preview) if recipe.correct_bias else None
     if target.breaks_limits(graph):
         target.meet_limits(graph)
         outputs = None
@@ -93,9 +95,9 @@ def moments_for(graph: Graph) -> dict[QuantizeWrapper, Moments]:
             continue
         if is_matrix_product(wrapper.layer) and config_for(wrapper.layer).linear:
             block_size, rows = _FEW_BITS_EFFORT if precision.format.bits < 7 else _EFFORT
-            moments[wrapper] = Moments(
-                wrapper.layer, block_size, max(rows, _DENSE_ROWS * (wrapper.layer.kernel.ndim == 2))
-            )
+            if wrapper.layer.kernel.ndim == 2:
+                rows = max(rows, _DENSE_ROWS)
+            moments[wrapper] = Moments(wrapper.layer, block_size, rows)
     return moments
 
 
@@ -116,4 +118,5 @@ def round_weights(model: keras.Layer, moments: dict[QuantizeWrapper, Moments], r
 
 
 def wrappers_in(model: keras.Layer) -> list[QuantizeWrapper]:
+    """Every wrapper in a model or layer, at any depth."""
     return [layer for layer in _internals.all_layers(model) if isinstance(layer, QuantizeWrapper)]

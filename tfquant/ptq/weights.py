@@ -10,14 +10,15 @@ import tensorflow as tf
 from tfquant.formats.shapes import expand_blocks, reduce_blocks
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, grid_for_range
 from tfquant.layers.grid import Values
-from tfquant.ptq.compensation import regularized, round_compensating
 from tfquant.ptq.editing import assign_folded_kernel, has_offset, shift_outputs
+from tfquant.ptq.gptq import regularized, round_compensating
 from tfquant.ptq.moments import Moments, as_kernel, as_matrices
 from tfquant.ptq.threads import one_blas_thread
 from tfquant.recipe import Precision, Recipe
 
 # The shares of a weight's range that are tried.
 _SHARES, _POWERS_OF_TWO = 0.96 ** np.arange(74), 0.5 ** np.arange(5)
+# The cost is not smooth in the clipping, so this many candidates are always tried.
 _PATIENCE = 4
 # Up to this many multiplications, each candidate scale is judged by the error that is left after compensation.
 _THOROUGH_COST = 2**22

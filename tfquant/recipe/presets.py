@@ -48,8 +48,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Sixteen bits have steps to spare, so nothing is gained by clipping.
     "w8a16": {"rules": [{**_INT8, "activation": {"format": "int16", "calibration": "minmax"}}]},
     "w4a8": {"rules": [*_FOUR_BIT_WEIGHTS, {**_SEVEN_BITS, "position": ["first", "last"]}]},
-    "w4a4": {"rules": _four_bit_inputs("int4")},
-    # Of four levels, a symmetric grid would waste most of one.
+    # With so few levels, a grid without a zero point would waste much of one.
+    "w4a4": {"rules": _four_bit_inputs("uint4")},
     "w2a4": {"rules": _four_bit_inputs("uint2")},
     "int8-dynamic": {"rules": _DYNAMIC_PRODUCTS},
     "int4-groups": {

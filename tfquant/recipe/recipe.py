@@ -165,6 +165,7 @@ def resolve(recipe: Recipe, site: Site) -> dict[str, Precision | None]:
 
 
 def check_all_rules_match(recipe: Recipe, sites: Sequence[Site]) -> None:
+    """Raises for a rule that selects no layer, unless it is optional."""
     for rule in recipe.rules:
         if not rule.optional and not any(map(rule.selects, sites)):
             wanted: Iterable[Any] = rule.name or rule.layer or rule.position or ()  # type: ignore[assignment]
@@ -175,6 +176,7 @@ def check_all_rules_match(recipe: Recipe, sites: Sequence[Site]) -> None:
 
 
 def check_version(version: Any, newest: int, what: str) -> None:
+    """Raises for a format version that this release cannot read."""
     if not isinstance(version, int) or version < 1:
         raise TfquantError(f"{what} has an invalid format_version, {version!r}. It should be {newest}.")
     if version > newest:

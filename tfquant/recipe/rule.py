@@ -89,6 +89,7 @@ class Rule:
 
 
 def check_flags(owner: object, *names: str) -> None:
+    """Raises unless each of these attributes is True or False."""
     for name in names:
         if not isinstance(getattr(owner, name), bool):
             raise TfquantError(f"{name} must be true or false, not {getattr(owner, name)!r}.")

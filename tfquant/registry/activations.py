@@ -34,4 +34,5 @@ def activation_of(layer: keras.Layer) -> str | None:
 
 
 def activation_config(layer: keras.Layer) -> QuantizeConfig:
+    """That of a layer which only applies an activation function."""
     return _CONFIGS.get(activation_of(layer) or "", QuantizeConfig())

@@ -2,9 +2,8 @@
 
 import keras
 
-from tfquant import _internals
 from tfquant.registry.activations import activation_config, function_name
-from tfquant.registry.config import Axes, ConfigSource, QuantizeConfig, register
+from tfquant.registry.config import UNEXPORTED, Axes, ConfigSource, QuantizeConfig, register
 
 OWN = QuantizeConfig()
 SAME = QuantizeConfig(output="same")
@@ -85,12 +84,12 @@ _CONFIGS: dict[str, ConfigSource] = {
 
 
 def register_builtins() -> None:
+    """Registers the layers that this release of Keras has."""
     for patterns, config in _CONFIGS.items():
         for name in {pattern.replace("#", rank) for pattern in patterns.split() for rank in "123"}:
             if hasattr(keras.layers, name):
                 register(getattr(keras.layers, name), config)
-    register(_internals.ConvLSTMCell, QuantizeConfig(weights={"kernel": -1, "recurrent_kernel": -1}))
+    UNEXPORTED["ConvLSTMCell"] = QuantizeConfig(weights={"kernel": -1, "recurrent_kernel": -1})
     # The custom layers of keras.applications.
-    register(_internals.LayerScale, QuantizeConfig(weights={"gamma": None}, family="multiply"))
-    register(_internals.StochasticDepth, OWN)
-    register(_internals.CustomScaleLayer, OWN)
+    UNEXPORTED["LayerScale"] = QuantizeConfig(weights={"gamma": None}, family="multiply")
+    UNEXPORTED["StochasticDepth"] = UNEXPORTED["CustomScaleLayer"] = OWN

@@ -60,6 +60,8 @@ class Weight(NamedTuple):
 
 ConfigSource = QuantizeConfig | Callable[[Any], QuantizeConfig]
 REGISTRY: dict[type, ConfigSource] = {}
+UNEXPORTED: dict[str, ConfigSource] = {}
+"""By name, the configs of the classes that Keras keeps private."""
 
 _UNKNOWN = QuantizeConfig(output="float", reason="its class is unknown; describe it with tfquant.register")
 
@@ -74,7 +76,11 @@ def register(layer_class: type, config: ConfigSource) -> None:
 
 
 def registered_class(layer: keras.Layer) -> type | None:
-    return next((cls for cls in type(layer).__mro__ if cls in REGISTRY), None)
+    """The nearest class of the layer that has a config."""
+    for cls in type(layer).__mro__:
+        if cls in REGISTRY or (cls.__name__ in UNEXPORTED and cls.__module__.startswith("keras.")):
+            return cls
+    return None
 
 
 def computes_as(layer: keras.Layer, cls: Any) -> bool:
@@ -94,7 +100,7 @@ def config_for(layer: keras.Layer) -> QuantizeConfig:
         return QuantizeConfig(
             output="float", reason="it uses LoRA or Keras's own quantization; start from plain weights"
         )
-    source = REGISTRY[cls]
+    source = REGISTRY.get(cls) or UNEXPORTED[cls.__name__]
     config = source if isinstance(source, QuantizeConfig) else source(layer)
     if computes_as(layer, cls) or config.output == "float":
         return config
@@ -108,6 +114,7 @@ def weights_of(layer: keras.Layer) -> list[Weight]:
 
 
 def bias_of(layer: keras.Layer) -> keras.Variable | None:
+    """The variable that the layer's config names as its bias, if it has one."""
     name = config_for(layer).bias
     return getattr(layer, name, None) if name else None
 

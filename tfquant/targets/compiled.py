@@ -1,33 +1,51 @@
 """What the targets share that compile a QDQ ONNX file for a GPU or an NPU."""
 
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Collection, Mapping
 from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
 
-from tfquant.exporting.job import FloatOp
-from tfquant.exporting.onnx.activations import MOVES
+from tfquant.exporting.job import Artifact, FloatOp, Options
+from tfquant.exporting.onnx import write_onnx
+from tfquant.exporting.onnx.activations import MOVES, spread_grids
+from tfquant.exporting.onnx.artifact import float_nodes, layer_name
 from tfquant.exporting.onnx.edits import DQ, Q, add, array, find, is_constant, producer, rewire
-from tfquant.exporting.onnx.runtime import float_nodes, layer_name
-from tfquant.exporting.target import Target
+from tfquant.exporting.onnx.isolation import isolate_narrow_types
+from tfquant.exporting.onnx.writer import Loading
+from tfquant.graph.target import Target
 
 SYMMETRIC = {"rules": [{"weight": "int8_narrow", "bias": "int32", "activation": "int8"}]}
 RELUS = ("Relu", "Clip", "LeakyRelu")
+_NO_INTEGER_KERNELS = "session.disable_quant_qdq"
+"""Has onnxruntime compute each operator as ONNX defines it."""
 
 
 class CompiledTarget(Target):
     """Its compiler looks for float operators that stand between a DequantizeLinear and a QuantizeLinear."""
 
-    is_cpu = False
+    has_dynamic_scales = False
+    has_gelu: ClassVar[bool] = False
     activation_type: ClassVar[type] = np.int8
     """How its files store 8-bit activations. Between signed and unsigned, only the zero point moves."""
     kernels: ClassVar[Collection[str] | None] = None
     """The operators that it has on integers, besides those that only move values. None stands for all."""
 
+    @property
+    def writers(self) -> Mapping[str, Callable[..., Artifact]]:
+        return {".onnx": functools.partial(write_onnx, dialect=self)}
+
+    def place_pairs(self, graph: ir.Graph) -> None:
+        spread_grids(graph, for_cpu=False)
+
     def edit_onnx(self, graph: ir.Graph) -> None:
         _give_each_operator_a_pair(graph)
         _retype_activations(graph, self.activation_type)
+        isolate_narrow_types(graph, for_cpu=False)
+
+    def finish(self, graph: ir.Graph, options: Options, has_signed_activations: bool) -> Loading:
+        return Loading(_NO_INTEGER_KERNELS)
 
     def is_fused(self, node: ir.Node) -> bool:
         """Whether the node counts as a part of the operator before it."""

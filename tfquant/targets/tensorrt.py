@@ -14,24 +14,25 @@ from tfquant.targets.compiled import SYMMETRIC, CompiledTarget
 
 
 class TensorRT(CompiledTarget):
+    """Symmetric int8 or float8, with float biases."""
+
     name = "tensorrt"
     preset = SYMMETRIC
     kernels = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Mul", "AveragePool", "GlobalAveragePool")
 
     @property
     def writers(self) -> Mapping[str, Callable[..., Artifact]]:
-        return {".onnx": _write}
+        return {".onnx": self._write}
 
-
-def _write(source: Source, options: Options) -> Artifact:
-    """TensorRT does not dequantize int32, so the rounded biases are stored as floats."""
-    for rounding in source.roundings.values():
-        if rounding.quantizer.role != "bias" and (problem := _problem(rounding)):
-            raise TfquantError(
-                f"TensorRT does not take the {rounding.quantizer.role} of {rounding.layer}: {problem}. "
-                "Quantize the float model with the preset 'tensorrt'."
-            )
-    return write_onnx(source, dataclasses.replace(options, float_bias=True, pack=False))
+    def _write(self, source: Source, options: Options) -> Artifact:
+        """TensorRT does not dequantize int32, so the rounded biases are stored as floats."""
+        for rounding in source.roundings.values():
+            if rounding.quantizer.role != "bias" and (problem := _problem(rounding)):
+                raise TfquantError(
+                    f"TensorRT does not take the {rounding.quantizer.role} of {rounding.layer}: {problem}. "
+                    "Quantize the float model with the preset 'tensorrt'."
+                )
+        return write_onnx(source, dataclasses.replace(options, float_bias=True, pack=False), self)
 
 
 def _problem(rounding: Rounding) -> str | None:

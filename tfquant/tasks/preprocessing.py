@@ -16,6 +16,7 @@ from tfquant.data import Data, read_data
 from tfquant.data.sources import Chunks, without_only_name
 from tfquant.errors import TfquantError, summary
 
+# Keras's default.
 _BATCH_SIZE = 32
 
 

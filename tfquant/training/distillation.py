@@ -9,12 +9,13 @@ import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.errors import TfquantError, check_choice
-from tfquant.graph import trace
 from tfquant.loading import as_model
 from tfquant.model import Fitting
 from tfquant.registry import activation_of, function_name
 from tfquant.tasks import Preprocessing, preprocessor_of
+from tfquant.tracing import trace
 
+# Keras's own epsilon.
 _LEAST_PROBABILITY = 1e-7
 
 

@@ -11,10 +11,11 @@ from tfquant import _internals
 from tfquant.data import Columns, batches
 from tfquant.errors import TfquantError
 from tfquant.files import PathLike, as_path
-from tfquant.graph import example_for, quantizers_in, read_record, trace
+from tfquant.graph import quantizers_in, read_record
 from tfquant.graph.graph import RENAMED
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, intercept
 from tfquant.layers.usage import Usage
+from tfquant.tracing import example_for, trace
 
 # An exact tensor has an infinite SQNR, which would spoil a plot.
 _HIGHEST_SQNR = 150.0

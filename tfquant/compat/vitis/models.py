@@ -10,16 +10,18 @@ from tfquant.compat.vitis.options import Options
 from tfquant.errors import TfquantError, check_choice
 from tfquant.exporting import export
 from tfquant.files import as_path, draft_beside, replacing
-from tfquant.graph import Copier, Tensor, quantizers_in, trace
+from tfquant.graph import Tensor, quantizers_in
 from tfquant.graph.sites import downstream
 from tfquant.layers import QuantizeWrapper
 from tfquant.model import save_model
 from tfquant.registry import activation_of
+from tfquant.tracing import Copier, trace
 
 Shapes = Sequence | Mapping[str, Sequence[int | None]]
 
 
 def check_target(target: str | None, target_type: str | None) -> None:
+    """Raises for a chip that tfquant does not model."""
     if target not in (None, "ryzen-ai") or target_type not in (None, "name"):
         raise TfquantError(f"The target {target!r} is unknown: only the Ryzen AI NPU is modelled. Leave target out.")
 
@@ -57,6 +59,7 @@ def with_input_shape(model: keras.Model, input_shape: Shapes | None) -> keras.Mo
 
 
 def without_relu6(model: keras.Model, example: Any) -> keras.Model:
+    """A copy with a plain ReLU for each ReLU6."""
     graph = trace(model, example, copier=Copier())
     for layer in (layer for node in graph.nodes for layer in _internals.all_layers(node.layer)):
         if getattr(layer, "activation", None) is keras.activations.relu6:

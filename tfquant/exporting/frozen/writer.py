@@ -1,49 +1,53 @@
 """A Keras model as a frozen inference graph."""
 
-import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 
 import keras
 import tensorflow as tf
 
-from tfquant import _internals
 from tfquant.errors import TfquantError
+from tfquant.exporting.freezing import freeze
 from tfquant.exporting.frozen.folding import fold_constants, simplify
 from tfquant.exporting.job import Artifact, Options
+from tfquant.exporting.loops import unroll_all
 from tfquant.exporting.source import Rounding, Source
+from tfquant.exporting.substitutes import Substitute, substituted
 from tfquant.graph import Note
-from tfquant.loading.graph_def import QUANTIZER_SCOPE, GraphDef, Rewrites, impure_nodes, node_of, rewritten, runner
+from tfquant.loading.graph_def import QUANTIZER_SCOPE, GraphDef, impure_nodes, node_of
+from tfquant.runtimes.session import Metadata
+from tfquant.runtimes.tensorflow import open_graph
 
 
-def write_frozen(source: Source, options: Options, rewrites: Rewrites) -> tuple[Artifact, GraphDef, dict[str, str]]:
+def write_frozen(
+    source: Source, options: Options, substitutes: Mapping[str, Substitute]
+) -> tuple[Artifact, GraphDef, dict[str, str]]:
     """Returns the file, its graph, and the Keras layer of each node."""
     options.allow_only(".pb", "batch_size")
     batch_size = options.batch_size or source.graph.flat_inputs[0].shape[0] or 1
-    is_quantized = bool(source.roundings)
-    function = tf.function(lambda inputs: source.call(inputs, _round), autograph=False)
-    with _unrolled(source):
-        traced = function.get_concrete_function(source.signature(batch_size))
-    _refuse_randomness(source, traced.graph.get_operations())
-    graph_def, inputs, outputs = _internals.frozen_graph(traced)
+    unroll_all(source.graph)
+    graph_def, inputs, outputs, _ = freeze(source, batch_size, _round, apart=False, substitutes={})
+    _refuse_randomness(source, graph_def)
     outputs = simplify(graph_def, outputs)
     _refuse_functions(source, graph_def)
     outputs = fold_constants(graph_def, outputs)
-    graph_def = rewritten(graph_def, rewrites)
+    graph_def = substituted(graph_def, substitutes)
     outputs = fold_constants(graph_def, simplify(graph_def, outputs))
 
     wishes = [*source.input_names, *source.output_names]
     names, layers = _rename(source, graph_def, inputs, outputs, wishes)
     inputs, outputs = names[: len(inputs)], names[len(inputs) :]
-    content, run = graph_def.SerializeToString(deterministic=True), runner(graph_def, inputs, outputs)
-    artifact = Artifact(content, f"TensorFlow {tf.__version__}", run, inputs, outputs, batch_size=batch_size)
+    signature = zip(inputs, source.signature(batch_size), strict=True)
+    specs = [keras.KerasTensor(spec.shape, spec.dtype.name, name=name) for name, spec in signature]
+    session = open_graph(graph_def, specs, outputs, Metadata.of(source.graph))
+    artifact = Artifact(graph_def.SerializeToString(deterministic=True), session)
     artifact.notes = [
         Note(wish, f"its node is called {name}, since the name is taken or not valid in a graph")
         for wish, name in zip(wishes, names, strict=True)
         if wish != name
     ]
-    if is_quantized:
+    if source.roundings:
         artifact.all_float = "a frozen graph rounds to the grids in float32"
     return artifact, graph_def, layers
 
@@ -53,37 +57,11 @@ def _round(rounding: Rounding, x: tf.Tensor) -> tf.Tensor:
         return rounding.grid.round(x) if rounding.values is None else tf.constant(rounding.values)
 
 
-@contextlib.contextmanager
-def _unrolled(source: Source) -> Iterator[None]:
-    """A loop's body is a function, so recurrent layers are traced step by step."""
-    nodes = [node for node in source.graph.nodes if node.inputs and None not in node.inputs[0].shape[1:2]]
-    inner = {layer for node in nodes for layer in _internals.all_layers(node.layer)}
-    loops = [layer for layer in inner if isinstance(layer, keras.layers.RNN) and not layer.unroll]
-    is_masked = any(
-        "mask" in node.kwargs or getattr(layer, "mask_zero", False) or isinstance(layer, keras.layers.Masking)
-        for node in source.graph.nodes
-        for layer in _internals.all_layers(node.layer)
-    )
-    for layer in loops:
-        if is_masked and layer.go_backwards and layer.zero_output_for_mask and layer.return_sequences:
+def _refuse_randomness(source: Source, graph_def: GraphDef) -> None:
+    for node in graph_def.node:
+        if "Random" in node.op:
             raise TfquantError(
-                f"{layer.name} reads a masked sequence backwards, and Keras zeroes the wrong steps when it unrolls "
-                "that. Export to .onnx, or drop the mask."
-            )
-    try:
-        for layer in loops:
-            layer.unroll = True
-        yield
-    finally:
-        for layer in loops:
-            layer.unroll = False
-
-
-def _refuse_randomness(source: Source, operations: list[tf.Operation]) -> None:
-    for op in operations:
-        if "Random" in op.type:
-            raise TfquantError(
-                f"{source.layer_of(op.name) or op.name} draws random numbers at inference ({op.type}), which a "
+                f"{source.layer_of(node.name) or node.name} draws random numbers at inference ({node.op}), which a "
                 "frozen graph cannot. Pass the noise as an input."
             )
 

@@ -3,9 +3,7 @@
 Its optimizers copy and rescan the graph after each change, so the passes here take their place.
 """
 
-import contextlib
-import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -18,6 +16,7 @@ from tfquant.exporting.onnx.edits import DQ, SIZES, add, append, constant, find,
 from tfquant.exporting.onnx.folding import fix_reshapes, fold_constants
 from tfquant.exporting.onnx.layout import cancel_transposes
 from tfquant.exporting.onnx.substitutes import unpack_onnx_ops
+from tfquant.quiet import native_logs_off
 
 DEFAULT_OPSET = 17
 """Also the highest that tf2onnx is asked for, so that the passes meet each operator in one form."""
@@ -35,8 +34,7 @@ def convert(
 ) -> ir.Model:
     """`inputs` and `outputs` map the graph's tensors to their names in the file. `weights` fill other placeholders."""
     try:
-        with _quiet():
-            model = _through_tf2onnx(graph_def, list(inputs), list(outputs), min(opset, DEFAULT_OPSET), channels_first)
+        model = _through_tf2onnx(graph_def, list(inputs), list(outputs), min(opset, DEFAULT_OPSET), channels_first)
     except Exception as error:  # tf2onnx raises whatever its handlers run into.
         raise TfquantError(f"tf2onnx cannot convert the model: {summary(error)}. Replace that operation.") from error
     graph, weights = model.graph, weights or {}
@@ -78,7 +76,9 @@ def _through_tf2onnx(
     from tf2onnx.optimizer.einsum_optimizer import EinsumOptimizer
 
     with tf.Graph().as_default() as graph:
-        tf.import_graph_def(tf_loader.tf_optimize(inputs, outputs, graph_def), name="")
+        with native_logs_off():
+            optimized = tf_loader.tf_optimize(inputs, outputs, graph_def)
+        tf.import_graph_def(optimized, name="")
         converted = tfonnx.process_tf_graph(
             graph, True, opset=opset, input_names=inputs, output_names=outputs, inputs_as_nchw=list(channels_first)
         )
@@ -160,16 +160,3 @@ def _set_opset(model: ir.Model, opset: int) -> None:
             model.opset_imports.setdefault(node.domain, 2 if node.domain == "ai.onnx.ml" else 1)
     model.opset_imports[""] = opset
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """tf2onnx logs its failures and goes on. The file is checked afterwards, which says more."""
-    levels = {logger: logger.level for logger in map(logging.getLogger, ("tf2onnx", "tensorflow"))}
-    for logger in levels:
-        logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)

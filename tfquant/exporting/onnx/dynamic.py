@@ -12,8 +12,8 @@ import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
 
+from tfquant.exporting.onnx.artifact import SCALING, names_of
 from tfquant.exporting.onnx.edits import DQ, RESHAPES, add, array, find, producer, replace
-from tfquant.exporting.onnx.runtime import SCALING, names_of
 from tfquant.exporting.source import Rounding, Source
 from tfquant.formats import Integer, get
 from tfquant.layers import Grid, QuantizeWrapper

@@ -19,6 +19,7 @@ def find(graph: ir.Graph, *op_types: str) -> Iterator[ir.Node]:
 
 
 def producer(x: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The node that makes `x`, if it is of one of these types."""
     node = x.producer() if x else None
     return node if node and node.op_type in op_types else None
 
@@ -29,6 +30,7 @@ def readers(x: ir.Value | None) -> list[ir.Node | None]:
 
 
 def is_constant(x: ir.Value | None) -> bool:
+    """Whether the file holds its values."""
     return x is not None and x.const_value is not None
 
 
@@ -43,6 +45,7 @@ def sizes(x: ir.Value | None) -> list[int] | None:
 
 
 def constant(graph: ir.Graph, values: Operand) -> ir.Value:
+    """Adds an initializer."""
     x = ir.Value(const_value=ir.tensor(np.asarray(values)))
     x.name = f"constant_{id(x)}"
     graph.register_initializer(x)

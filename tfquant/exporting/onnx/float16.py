@@ -1,7 +1,6 @@
 """Chosen operations of a float ONNX file in float16, with float32 around them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -11,9 +10,10 @@ from onnx_ir.passes.common import ShapeInferencePass
 from tfquant.data import Batch
 from tfquant.errors import TfquantError, suggestion, warn
 from tfquant.exporting.job import Artifact
+from tfquant.exporting.onnx.artifact import as_artifact
 from tfquant.exporting.onnx.edits import add, append, array, constant, is_constant
-from tfquant.exporting.onnx.runtime import as_artifact
 from tfquant.graph import Note
+from tfquant.runtimes.session import Metadata
 
 _LARGEST = float(np.finfo(np.float16).max)
 
@@ -28,8 +28,8 @@ _ALIASES = {
 }
 
 
-def as_float16(model: ir.Model, ops: bool | Sequence[str], sample: Batch, **loading: Any) -> Artifact:
-    """Converts the model in place and loads it. `loading` is for `as_artifact`."""
+def as_float16(model: ir.Model, ops: bool | Sequence[str], sample: Batch, metadata: Metadata) -> Artifact:
+    """Converts the model in place and loads it."""
     graph = ShapeInferencePass(check_type=False, strict_mode=False)(model).model.graph
     slots = [(node, *_convertible(node, model.opset_imports[""])) for node in graph]
     chosen = _choose(ops, {node.op_type for node, inputs, _ in slots if inputs})
@@ -43,7 +43,7 @@ def as_float16(model: ir.Model, ops: bool | Sequence[str], sample: Batch, **load
     held |= {y: _layer(node) for node, _, outputs in slots for y in outputs}
     for x in list(filter(is_constant, held)):
         notes += _check_constant(array(x), held.pop(x))
-    notes += _check_activations(model, held, sample, loading)
+    notes += _check_activations(model, held, sample, metadata)
 
     halves: dict[ir.Value | None, ir.Value] = {}
     for node, inputs, outputs in slots:
@@ -57,7 +57,7 @@ def as_float16(model: ir.Model, ops: bool | Sequence[str], sample: Batch, **load
             node.replace_input_with(index, halves[x])
         for y in outputs:
             halves[append(y, "Cast", to=ir.DataType.FLOAT)] = y  # Dropped in the end if every reader takes the half.
-    artifact = as_artifact(model, **loading)
+    artifact = as_artifact(model, metadata)
     artifact.notes += dict.fromkeys(notes)
     return artifact
 
@@ -109,15 +109,16 @@ def _check_constant(value: np.ndarray, layer: str) -> list[Note]:
 
 
 def _check_activations(
-    model: ir.Model, layers: dict[ir.Value | None, str], sample: Batch, loading: dict[str, Any]
+    model: ir.Model, layers: dict[ir.Value | None, str], sample: Batch, metadata: Metadata
 ) -> list[Note]:
     """On a CPU, onnxruntime computes most float16 ops in float32, so running the file would not show an overflow."""
     graph, count = model.graph, len(model.graph.outputs)
     for x in layers:
         graph.outputs.append(add(graph, "ReduceMax", add(graph, "Abs", x), keepdims=0))
         graph.outputs[-1].dtype, graph.outputs[-1].shape = ir.DataType.FLOAT, ir.Shape([])
-    rows = np.arange(loading["batch_size"] or sample.size) % sample.size
-    peaks = as_artifact(model, **loading).run([x[rows] for x in sample.inputs])[count:]
+    session = as_artifact(model, metadata).session
+    rows = np.arange(session.batch_size or sample.size) % sample.size
+    peaks = session.run([x[rows] for x in sample.inputs])[count:]
     graph.outputs[:] = graph.outputs[:count]
     for layer, peak in zip(layers.values(), peaks, strict=True):
         if peak > _LARGEST:

@@ -1,7 +1,6 @@
 """A frozen graph's file as the source of an ONNX file."""
 
 import itertools
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,27 +8,25 @@ import keras
 import tensorflow as tf
 
 from tfquant.data import Batch, batches, generated_batch
-from tfquant.data.streams import Function
 from tfquant.errors import TfquantError, summary
 from tfquant.exporting.generating import GENERATED_SAMPLES
 from tfquant.exporting.job import Artifact, Options
+from tfquant.exporting.onnx.artifact import as_artifact
 from tfquant.exporting.onnx.conversion import DEFAULT_OPSET, HIGHEST_OPSET, convert
 from tfquant.exporting.onnx.float16 import as_float16
 from tfquant.exporting.onnx.frozen_grids import convertible, runnable
-from tfquant.exporting.onnx.runtime import as_artifact
 from tfquant.exporting.onnx.writer import rename
-from tfquant.exporting.session import Metadata
-from tfquant.exporting.verification import run_in_parts
+from tfquant.exporting.verification import Reference
 from tfquant.loading.frozen import frozen_inputs, frozen_outputs, read_frozen
-from tfquant.loading.graph_def import QUANTIZER_SCOPE, GraphDef, runner, tensor_name
+from tfquant.loading.graph_def import QUANTIZER_SCOPE, GraphDef, tensor_name
+from tfquant.runtimes.session import Metadata
+from tfquant.runtimes.tensorflow import open_graph
 
 _LOWEST_OPSET = 13
 
 
-def convert_frozen(
-    path: Path, options: Options, data: Any, steps: int | None
-) -> tuple[Artifact, Function, Iterator[Batch]]:
-    """The ONNX file, the graph as a function to check it against, and the batches to check it on."""
+def convert_frozen(path: Path, options: Options, data: Any, steps: int | None) -> tuple[Artifact, Reference]:
+    """The ONNX file, and the graph's own outputs to check it against."""
     options.allow_only("frozen .pb", "batch_size", "layout", "opset", "float16")
     opset = options.opset or DEFAULT_OPSET
     if not _LOWEST_OPSET <= opset <= HIGHEST_OPSET:
@@ -40,11 +37,9 @@ def convert_frozen(
     options.refuse_float16_if(has_grids or rounds_in_float)
     inputs = frozen_inputs(graph_def, options.batch_size)
     outputs = frozen_outputs(path, graph_def)
-    names, batch_size = [x.name for x in inputs], inputs[0].shape[0]
+    names = [x.name for x in inputs]
     channels_first = _channels_first(graph_def, inputs) if options.layout == "NCHW" else []
-    frozen = Artifact(
-        b"", "TensorFlow", runner(runnable(graph_def), names, outputs), names, outputs, batch_size=batch_size
-    )
+    frozen = open_graph(runnable(graph_def), inputs, outputs, Metadata())
 
     generated = Batch(generated_batch(inputs, GENERATED_SAMPLES, unknown=96))
     stream = iter([generated]) if data is None else batches(data, inputs, steps=steps)
@@ -52,7 +47,7 @@ def convert_frozen(
 
     def reference(arrays: list[Any]) -> list[Any]:
         try:
-            return run_in_parts(frozen, Batch(arrays))
+            return frozen.run(arrays)
         except tf.errors.OpError as error:
             raise TfquantError(f"{path} fails in TensorFlow: {summary(error)}. Pass data that it takes.") from error
 
@@ -60,15 +55,13 @@ def convert_frozen(
     graph_def, notes = convertible(graph_def)
     model = convert(graph_def, tensors[0], tensors[1], opset, [tensor_name(name) for name in channels_first])
     rename(model, path.stem, lambda name, *_: name.rpartition("/")[0] or None)
-    loading: dict[str, Any] = {"metadata": Metadata(channels_first=channels_first), "batch_size": batch_size}
-    artifact = (
-        as_float16(model, options.float16, first, **loading) if options.float16 else as_artifact(model, **loading)
-    )
+    metadata = Metadata(channels_first=channels_first)
+    artifact = as_float16(model, options.float16, first, metadata) if options.float16 else as_artifact(model, metadata)
     artifact.notes += notes
     if not has_grids:
         rounded = "the graph rounds in float32; for integer kernels, export the Keras model"
         artifact.all_float = rounded if rounds_in_float else "the graph is not quantized"
-    return artifact, reference, itertools.chain([first], stream)
+    return artifact, Reference(reference, itertools.chain([first], stream))
 
 
 def _channels_first(graph_def: GraphDef, inputs: list[keras.KerasTensor]) -> list[str]:

@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfquant.errors import TfquantError
+from tfquant.exporting.substitutes import substituted
 from tfquant.graph import Note
-from tfquant.loading.graph_def import GraphDef, rewritten
+from tfquant.loading.graph_def import GraphDef
 
 _OPS = ("QuantizeAndDequantizeV2", "QuantizeAndDequantizeV3", "QuantizeAndDequantizeV4")
 _TINY = 1e-30  # the step of a range that is empty
@@ -25,7 +26,7 @@ def runnable(graph_def: GraphDef) -> GraphDef:
             input=op.inputs[0], input_min=op.inputs[1], input_max=op.inputs[2], **kept
         )
 
-    return rewritten(graph_def, dict.fromkeys(_OPS, rewrite))
+    return substituted(graph_def, dict.fromkeys(_OPS, rewrite))
 
 
 def convertible(graph_def: GraphDef) -> tuple[GraphDef, list[Note]]:
@@ -65,4 +66,4 @@ def convertible(graph_def: GraphDef) -> tuple[GraphDef, list[Note]]:
         steps = tf.maximum(tf.minimum(x / step, last), first)
         return (tf.floor(steps + 0.5) if rounds_up else tf.round(steps)) * step
 
-    return rewritten(graph_def, dict.fromkeys(_OPS, rewrite)), notes
+    return substituted(graph_def, dict.fromkeys(_OPS, rewrite)), notes

@@ -6,8 +6,8 @@ import keras
 import numpy as np
 import onnx_ir as ir
 
+from tfquant.exporting.onnx.artifact import SCALING
 from tfquant.exporting.onnx.edits import DQ, add, array, find, is_constant, producer, replace
-from tfquant.exporting.onnx.runtime import SCALING
 from tfquant.exporting.onnx.storage import container_for, scale_of, stored_values, zero_point_of
 from tfquant.exporting.source import Rounding, Source
 

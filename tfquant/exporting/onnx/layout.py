@@ -26,6 +26,7 @@ Order = list[int]
 
 
 def cancel_transposes(graph: ir.Graph) -> None:
+    """Keeps tensors channels-first from one convolution to the next."""
     turned: dict[tuple[ir.Value | None, int], ir.Value] = {}
 
     def channels_first(x: ir.Value | None, order: Order) -> ir.Value | None:

@@ -13,6 +13,8 @@ _FLOAT8 = {"float8_e4m3fn": DataType.FLOAT8E4M3FN, "float8_e5m2": DataType.FLOAT
 
 
 class Container(NamedTuple):
+    """The ONNX type that holds a format's values."""
+
     dtype: np.dtype
     opset: int
     """The first opset in which this type works."""
@@ -23,6 +25,7 @@ class Container(NamedTuple):
 
 
 def container_for(rounding: Rounding, pack: bool) -> Container:
+    """The narrowest that fits. Raises for a format that ONNX cannot hold."""
     format, quantizer = rounding.grid.format, rounding.quantizer
     if isinstance(format, Integer) and rounding.grid.scale is not None:
         # onnxruntime has no integer kernels for 4-bit types, and a bias gains nothing from one.
@@ -50,6 +53,7 @@ def container_for(rounding: Rounding, pack: bool) -> Container:
 
 
 def stored_values(rounding: Rounding, container: Container) -> np.ndarray:
+    """A weight or bias as the file holds it."""
     grid = rounding.grid
     if isinstance(grid.format, Integer):
         return (grid.integers(rounding.values).astype(np.int64) + container.offset).astype(container.dtype)
@@ -57,10 +61,12 @@ def stored_values(rounding: Rounding, container: Container) -> np.ndarray:
 
 
 def scale_of(rounding: Rounding) -> np.ndarray:
+    """As QuantizeLinear takes it."""
     return np.asarray(1 if rounding.grid.scale is None else rounding.grid.scale, np.float32)
 
 
 def zero_point_of(rounding: Rounding, container: Container) -> np.ndarray:
+    """As QuantizeLinear takes it, in the container's type."""
     zero_point = rounding.grid.zero_point
     steps = np.zeros_like(scale_of(rounding)) if zero_point is None else zero_point
     return np.asarray(steps + container.offset).astype(container.dtype)

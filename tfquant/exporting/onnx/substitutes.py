@@ -25,6 +25,7 @@ def onnx_op(
 
 
 def unpack_onnx_ops(model: ir.Model) -> None:
+    """Turns what `onnx_op` put into the traced graph into those operators."""
     for graph in model.graphs():
         for node in find(graph, _CARRIER):
             node.op_type, node.domain, attributes, is_given = json.loads(node.attributes["token"].as_string())

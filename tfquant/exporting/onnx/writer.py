@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -11,37 +12,56 @@ import tensorflow as tf
 from tfquant.data import Batch
 from tfquant.errors import TfquantError
 from tfquant.exporting.freezing import freeze
-from tfquant.exporting.job import Artifact, Options
-from tfquant.exporting.onnx import dynamic, groups, kernels
-from tfquant.exporting.onnx.activations import ON_GRID, clip_to_formats, set_grids, spread_grids
+from tfquant.exporting.job import Artifact, FloatOp, Options
+from tfquant.exporting.onnx import dynamic, groups
+from tfquant.exporting.onnx.activations import ON_GRID, clip_to_formats, set_grids
+from tfquant.exporting.onnx.artifact import SCALING, as_artifact, names_of
 from tfquant.exporting.onnx.constants import fill_constants
 from tfquant.exporting.onnx.conversion import DEFAULT_OPSET, HIGHEST_OPSET, convert, tidy
 from tfquant.exporting.onnx.edits import DQ, Q
 from tfquant.exporting.onnx.float16 import as_float16
 from tfquant.exporting.onnx.interface import set_interface
-from tfquant.exporting.onnx.isolation import isolate_narrow_types
+from tfquant.exporting.onnx.notes import notes_on
 from tfquant.exporting.onnx.operators import GELU_OPSET, gelu_of, single_operator
-from tfquant.exporting.onnx.recurrent import dequantize_on_loading, use_operators
-from tfquant.exporting.onnx.runtime import (
-    EXACT_PRODUCTS,
-    NO_INTEGER_KERNELS,
-    SCALING,
-    as_artifact,
-    layer_name,
-    names_of,
-)
+from tfquant.exporting.onnx.recurrent import use_operators
 from tfquant.exporting.onnx.storage import container_for
 from tfquant.exporting.onnx.substitutes import ONNX_SUBSTITUTES
-from tfquant.exporting.session import Metadata
 from tfquant.exporting.source import Rounding, Source
 from tfquant.exporting.substitutes import SUBSTITUTES
-from tfquant.graph import Note
+from tfquant.runtimes.session import Metadata
 
 
-def write_onnx(source: Source, options: Options) -> Artifact:
-    target = source.target
+class Loading(NamedTuple):
+    """How onnxruntime is to load a finished file for its check."""
+
+    setting: str | None
+    """One that is on in that session."""
+    slowed: Sequence[ir.Node] = ()
+    """The products that had to take a slower kernel."""
+
+
+class Dialect(Protocol):
+    """The form of QDQ that a target wants. None of its edits changes what the file means by ONNX's own rules."""
+
+    has_gelu: ClassVar[bool]
+
+    def place_pairs(self, graph: ir.Graph) -> None:
+        """Puts Q and DQ around the operators that are to run on integers, once the weights are in the file."""
+
+    def edit_onnx(self, graph: ir.Graph) -> None:
+        """Its edits once every format's limits are in the file."""
+
+    def finish(self, graph: ir.Graph, options: Options, has_signed_activations: bool) -> Loading:
+        """Its edits once the inputs and outputs have their types."""
+
+    def float_ops(self, graph: ir.Graph) -> list[FloatOp] | None:
+        """What it would compute in float in the finished file. None leaves that to the session."""
+
+
+def write_onnx(source: Source, options: Options, dialect: Dialect) -> Artifact:
+    """Converts the model, fills in its grids and integers, and loads the file."""
     use_operators(source.graph)
-    batch_size = options.batch_size or target.batch_size or source.graph.flat_inputs[0].shape[0]
+    batch_size = options.batch_size or source.target.batch_size or source.graph.flat_inputs[0].shape[0]
     roundings = list(map(dynamic.as_stored, source.roundings.values()))
     options.refuse_float16_if(bool(roundings))
     images = zip(source.input_names, source.graph.flat_inputs, strict=True)
@@ -49,48 +69,36 @@ def write_onnx(source: Source, options: Options) -> Artifact:
     if options.layout == "NCHW" and not channels_first:
         raise TfquantError("layout='NCHW' needs an input with four axes, and this model has none. Leave it out.")
 
-    model, constants = _convert(source, options, batch_size, channels_first)
+    model, constants = _convert(source, options, _opset(source, options, dialect), batch_size, channels_first)
     graph = model.graph
     quantizing = set_grids(graph, roundings, options.pack)
     groups.fill_groups(graph, source, constants, options.pack)
     fill_constants(graph, constants, options.pack, options.float_bias)
     groups.gather_integers(graph)
     dynamic.scale_after_products(graph, source)
-    if target.is_cpu:
-        kernels.unpack_on_loading(graph)
-        dequantize_on_loading(graph)
-    spread_grids(graph, for_cpu=target.is_cpu)
-    if target.is_cpu:
-        kernels.match_constants(graph)
+    dialect.place_pairs(graph)
     clip_to_formats(graph, quantizing, options.pack)
-    target.edit_onnx(graph)
-    isolate_narrow_types(graph, for_cpu=target.is_cpu)
+    dialect.edit_onnx(graph)
     interface = set_interface(graph, options.input_type, options.output_type)
-    # A float bias is for GPU runtimes, where signed activations need signed weights.
-    is_signed = options.float_bias and any(rounding.grid.format.min < 0 for rounding in quantizing.values())
-    setting = NO_INTEGER_KERNELS if not target.is_cpu else EXACT_PRODUCTS if options.vnni or is_signed else None
-    if target.is_cpu:
-        kernels.keep_as_written(graph)
-    slowed = [] if setting else kernels.avoid_saturation(graph)
+    has_signed_activations = any(rounding.grid.format.min < 0 for rounding in quantizing.values())
+    loading = dialect.finish(graph, options, has_signed_activations)
     rename(model, source.graph.name, source.layer_of)
     metadata = Metadata.of(source.graph, interface, channels_first)
     if options.float16:
-        sample = Batch(source.sample)
-        return as_float16(model, options.float16, sample, metadata=metadata, batch_size=batch_size)
+        return as_float16(model, options.float16, Batch(source.sample), metadata)
 
-    artifact = as_artifact(model, metadata=metadata, batch_size=batch_size, setting=setting)
-    if (float_ops := target.float_ops(graph)) is not None:
+    artifact = as_artifact(model, metadata, loading.setting)
+    if (float_ops := dialect.float_ops(graph)) is not None:
         artifact.float_ops = float_ops
-    artifact.notes += _notes(source, artifact, options, slowed)
+    artifact.notes += notes_on(source, artifact, options, loading.slowed)
     return artifact
 
 
 def _convert(
-    source: Source, options: Options, batch_size: int | None, channels_first: list[str]
+    source: Source, options: Options, opset: int, batch_size: int | None, channels_first: list[str]
 ) -> tuple[ir.Model, dict[str, Rounding]]:
     """The graph with numbered markers for the grids, and what its extra inputs stand for."""
     numbers = {rounding: number for number, rounding in enumerate(source.roundings.values(), 1)}
-    opset = _opset(source, options)
 
     def mark(rounding: Rounding, x: tf.Tensor, offset: float = 0.0) -> tf.Tensor:
         if x.graph.outer_graph.building_function:
@@ -120,12 +128,12 @@ def _convert(
     return convert(frozen.graph_def, inputs, outputs, opset, nchw, floats), constants
 
 
-def _opset(source: Source, options: Options) -> int:
+def _opset(source: Source, options: Options, dialect: Dialect) -> int:
     roundings = map(dynamic.as_stored, source.roundings.values())
     needed = max((container_for(rounding, options.pack).opset for rounding in roundings), default=13)
     if options.opset and not needed <= options.opset <= HIGHEST_OPSET:
         raise TfquantError(f"This model needs an opset from {needed} to {HIGHEST_OPSET}, not {options.opset}.")
-    has_gelu = source.target.is_cpu and any(gelu_of(node.layer) for node in source.graph.nodes)
+    has_gelu = dialect.has_gelu and any(gelu_of(node.layer) for node in source.graph.nodes)
     return options.opset or max(needed, GELU_OPSET if has_gelu else DEFAULT_OPSET)
 
 
@@ -146,28 +154,3 @@ def rename(model: ir.Model, title: str, layer_of: Callable[..., str | None]) -> 
         if x.name and not x.is_graph_output():
             x.name = next(free)
     graph.name = title
-
-
-def _notes(source: Source, artifact: Artifact, options: Options, slowed: list[ir.Node]) -> list[Note]:
-    roundings, name, notes = list(map(dynamic.as_stored, source.roundings.values())), source.graph.name, []
-    activations = [rounding for rounding in roundings if rounding.values is None]
-    if names := list(dict.fromkeys(map(layer_name, slowed))):
-        text = (
-            "the weights could saturate on x86 without VNNI, so they are stored as uint8, which is slower. For full "
-            "speed, use 7 bits as the int8 preset does, or export with vnni=True if no such CPU is to run the file"
-        )
-        notes.append(Note(", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3), text))
-    if any("half" in rounding.grid.rounding for rounding in activations):
-        notes.append(Note(name, "ONNX rounds ties to even and the model does not, so they differ at ties"))
-    if artifact.float_ops and any("int4" in container_for(each, options.pack).dtype.name for each in activations):
-        notes.append(Note(name, "onnxruntime computes 4-bit activations in float; pack=False keeps integer kernels"))
-    elif stored := {rounding.layer for rounding in roundings if _is_kernel(rounding)}:
-        products = (op.layer for op in artifact.float_ops if op.layer in stored and op.op != "Add")
-        layers = ", ".join(dict.fromkeys(products))
-        if layers:
-            notes.append(Note(layers, "the weights are stored quantized, but no integer kernel computes with them"))
-    return notes
-
-
-def _is_kernel(rounding: Rounding) -> bool:
-    return rounding.quantizer.role == "weight" and rounding.node.config.family != "embedding"

@@ -14,6 +14,7 @@ from tfquant.exporting.substitutes import SUBSTITUTES, made_by
 from tfquant.exporting.tflite.editor import Op, Subgraph
 from tfquant.exporting.tflite.flatbuffer import read
 from tfquant.loading.graph_def import GraphDef, node_of
+from tfquant.quiet import native_logs_off
 
 MARKER = "Print"
 """Stands for an activation's quantizer. It has a side effect, so the converter neither moves nor folds it."""
@@ -53,7 +54,9 @@ def convert(source: Source, batch_size: int | None) -> tuple[list[Subgraph], dic
             node.op, node.attr["message"].s = MARKER, b"0"
             node.attr["U"].list.SetInParent()
     try:
-        subgraphs = read(_internals.tflite_from_graph(frozen.graph_def, ports, frozen.outputs))
+        with native_logs_off():
+            content = _internals.tflite_from_graph(frozen.graph_def, ports, frozen.outputs)
+        subgraphs = read(content)
     except Exception as error:  # The converter's errors share no base class.
         layer, cause = source.layer_of(str(error)), re.search(r"error: (?!.*loc\()(.+)", str(error))
         raise TfquantError(

@@ -104,6 +104,7 @@ class Operand:
 
 
 def constant(values: np.ndarray, name: str) -> Operand:
+    """A tensor that holds these values."""
     dtype = getattr(schema.TensorType, values.dtype.name.upper())
     return Operand(schema.TensorT(shape=list(values.shape), type=dtype, name=name, hasRank=True), values)
 

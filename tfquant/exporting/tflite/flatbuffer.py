@@ -8,8 +8,8 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from tfquant.exporting.session import METADATA_KEY, Metadata
 from tfquant.exporting.tflite.editor import ABSENT, KINDS, Op, Operand, Subgraph
+from tfquant.runtimes.session import METADATA_KEY, Metadata
 
 _LARGEST_SHORT_CODE = schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
 

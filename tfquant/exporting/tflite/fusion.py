@@ -18,6 +18,7 @@ def fuse(graph: Subgraph) -> None:
 
 
 def rearranged(x: Operand, layout: Layout) -> Operand:
+    """A constant in another layout. It stays the weight that it was."""
     y = constant(layout(np.asarray(x.data)), x.fields.name)
     y.rounding, y.layout = x.rounding, lambda array: layout(x.layout(array))
     return y

@@ -12,7 +12,6 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tfquant.errors import TfquantError
-from tfquant.exporting.job import to_integers
 from tfquant.exporting.source import Rounding
 from tfquant.exporting.tflite.editor import ABSENT, Op, Operand, QuantizedType, Subgraph, constant
 from tfquant.exporting.tflite.fusion import pool_to_convolution
@@ -20,6 +19,7 @@ from tfquant.exporting.tflite.hybrid import Hybrid
 from tfquant.exporting.tflite.kernels import FIXED_OUTPUTS, KEEP_GRID, MOVES, PRODUCTS, version_for
 from tfquant.exporting.tflite.storage import Weight, activation_type, weight_of
 from tfquant.graph import Note
+from tfquant.runtimes.session import to_integers
 
 
 @dataclass
@@ -178,11 +178,9 @@ class Lowering:
         stored = {}
         for x in op.inputs:
             if x.values is not None:
-                stored[x] = self._stored(x, dtype)
-                if not stored[x] and dtype == "int8" and (weight := self._weight(x)) and not weight.axes:
-                    stored[x] = self._convert(
-                        x, QuantizedType(dtype, weight.scale.item(), int(weight.zero_point.item()))
-                    )
+                weight = self._weight(x)
+                fits = weight and not weight.axes and (dtype == "int8" or not weight.zero_point.any())
+                stored[x] = weight.stored(dtype) if weight and fits else None
                 if not stored[x] and x.values.size == 1 and np.isfinite(x.values).all():
                     scale = np.float32(abs(x.values.item()) or 1) / np.iinfo(dtype).max
                     stored[x] = self._convert(x, QuantizedType(dtype, float(scale), 0))

@@ -13,6 +13,7 @@ from tfquant.layers.operands import WithConstant
 
 
 def activation_type(rounding: Rounding) -> QuantizedType:
+    """An activation's grid in TFLite's signed types."""
     grid = rounding.grid
     own = QuantizedType(grid.format.name, float(grid.scale), int(grid.zero_point or 0))
     return own.shifted("int8") if own.dtype == "uint8" else own
@@ -79,10 +80,13 @@ class Weight(NamedTuple):
             x.data = nibbles[::2] | nibbles[1::2] << 4
         else:
             dtype = x.dtype
-        return x.quantize(dtype, self.scale, axis=sum(self.axes)) if scaled else x.quantize(dtype, 1)
+        if not scaled:
+            return x.quantize(dtype, 1)
+        return x.quantize(dtype, self.scale, int(self.zero_point.flat[0]), axis=sum(self.axes))
 
 
 def weight_of(x: Operand) -> Weight | None:
+    """The trained integers behind a float constant. None if it is no quantized weight."""
     if not (rounding := x.rounding) or rounding.values is None or rounding.quantizer.role != "weight":
         return None
     grid, shape = rounding.grid.expanded(rounding.values), rounding.values.shape

@@ -3,14 +3,11 @@
 import contextlib
 from collections.abc import Callable
 
-import keras
 import numpy as np
 
-from tfquant import _internals
 from tfquant.errors import TfquantError, summary
 from tfquant.exporting.job import Artifact, FloatOp, Options, type_for
-from tfquant.exporting.loops import Loopless
-from tfquant.exporting.session import Metadata
+from tfquant.exporting.loops import has_loop
 from tfquant.exporting.source import Source
 from tfquant.exporting.tflite.conversion import convert
 from tfquant.exporting.tflite.editor import Op, Subgraph
@@ -18,10 +15,11 @@ from tfquant.exporting.tflite.flatbuffer import write
 from tfquant.exporting.tflite.fusion import fuse, merge_reshapes
 from tfquant.exporting.tflite.kernels import PRODUCTS, RESHAPES
 from tfquant.exporting.tflite.lowering import Lowering
-from tfquant.exporting.tflite.runtime import RUNTIME, open_tflite
 from tfquant.exporting.tflite.shapes import with_true_shapes
 from tfquant.exporting.tflite.storage import check_format
 from tfquant.graph import Note
+from tfquant.runtimes.litert import RUNTIME, open_tflite
+from tfquant.runtimes.session import Metadata
 
 Edit = Callable[[list[Subgraph]], None]
 
@@ -35,20 +33,13 @@ def write_tflite(source: Source, options: Options, edit: Edit | None = None) -> 
         check_format(rounding)
     if batch_size := options.batch_size or source.target.batch_size or source.graph.flat_inputs[0].shape[0]:
         return _write(source, options, batch_size, edit)
-    if not _has_loop(source):
+    if not has_loop(source.graph):
         with contextlib.suppress(TfquantError):  # An error that is not about the batch comes again.
             return _write(source, options, None, edit)
     artifact = _write(source, options, 1, edit)
     text = "the batch size is fixed at 1, since TFLite cannot run this model with a free one; batch_size sets another"
     artifact.notes.append(Note(source.graph.name, text))
     return artifact
-
-
-def _has_loop(source: Source) -> bool:
-    layers = (layer for node in source.graph.nodes for layer in _internals.all_layers(node.layer))
-    return any(
-        isinstance(layer, keras.layers.RNN) and not (layer.unroll or isinstance(layer, Loopless)) for layer in layers
-    )
 
 
 def _write(source: Source, options: Options, batch_size: int | None, edit: Edit | None) -> Artifact:
@@ -64,7 +55,6 @@ def _write(source: Source, options: Options, batch_size: int | None, edit: Edit 
         edit(subgraphs)
     for subgraph in subgraphs:
         merge_reshapes(subgraph)
-    interface = {name: port._asdict() for name, port in lowerings[0].interface.items()}
     float_ops, notes = _float_ops(subgraphs), _notes(source, lowerings)
     content = write(subgraphs, inputs, outputs, Metadata.of(source.graph))
     is_static = all(x.is_static for x in subgraphs[0].inputs)
@@ -78,7 +68,7 @@ def _write(source: Source, options: Options, batch_size: int | None, edit: Edit 
         session.run([x[np.arange(batch_size or 2) % len(x)] for x in source.sample])
     except (RuntimeError, ValueError) as error:
         raise TfquantError(f"The file fails in {RUNTIME}: {summary(error)}. Nothing was written.") from error
-    return Artifact(content, RUNTIME, session.run, inputs, outputs, float_ops, notes, batch_size, interface)
+    return Artifact(content, session, float_ops, notes)
 
 
 def _float_ops(subgraphs: list[Subgraph]) -> list[FloatOp]:

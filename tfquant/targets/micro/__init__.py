@@ -6,14 +6,17 @@ from typing import Any, ClassVar
 
 from tfquant.exporting.job import Artifact, Options
 from tfquant.exporting.source import Source
-from tfquant.exporting.target import Target
+from tfquant.graph.target import Target
 
 
 class TFLiteMicro(Target):
+    """Integers everywhere, static shapes and no loops."""
+
     name = "tflite-micro"
     preset: ClassVar[Mapping[str, Any]] = {"rules": [{"weight": "int8_narrow", "bias": "int32", "activation": "uint8"}]}
     cell_format = "int16"
     has_float = False
+    has_dynamic_scales = False
     batch_size = 1
     has_static_shapes = True
 
@@ -37,6 +40,8 @@ class TFLiteMicro(Target):
 
 
 class EthosU(TFLiteMicro):
+    """The same file, compiled by Vela."""
+
     name = "ethos-u"
     accelerators = (
         *(f"ethos-u55-{macs}" for macs in (32, 64, 128, 256)),

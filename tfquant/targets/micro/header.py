@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jinja2
 import numpy as np
 
-from tfquant.exporting.session import Metadata
+from tfquant.runtimes.session import Metadata
 from tfquant.targets.micro.kernels import resolver_method
 
 _NOT_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}

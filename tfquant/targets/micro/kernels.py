@@ -36,6 +36,7 @@ _ADVICE = {
 
 
 def refuse_missing(subgraphs: list[Subgraph]) -> None:
+    """Raises, naming the layers, if TFLite Micro lacks an operator of the file."""
     ops = [op for subgraph in subgraphs for op in subgraph.ops if op.kind not in OPERATORS]
     if ops:
         uses = ", ".join(dict.fromkeys(f"{op.layers[0]} uses {op.kind}" for op in ops))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from tfquant.exporting.job import to_integers
 from tfquant.exporting.tflite.editor import Op, Operand, Subgraph, constant
+from tfquant.runtimes.session import to_integers
 from tfquant.targets.micro.kernels import FLOAT_ONLY, MOST_CONCATENATED
 
 _CLAMPS = {"RELU_0_TO_1": (0, 1), "RELU_N1_TO_1": (-1, 1)}
@@ -116,6 +116,7 @@ class _Rewriter:
 
 
 def adapt(graph: Subgraph) -> None:
+    """Applies every rewrite, in place."""
     each = _Rewriter(graph)
     for rewrites in (
         (each.upsampling, each.negative_ids),

@@ -16,6 +16,8 @@ _MEMORIES = {"SRAM": "sram", "DRAM": "dram", "On-chip Flash": "on_chip_flash", "
 
 @dataclass(frozen=True)
 class CpuOp:
+    """An operator that Vela leaves on the CPU."""
+
     layer: str
     op: str
     reason: str
@@ -40,6 +42,8 @@ class Estimate:
 
 
 class Compiled(NamedTuple):
+    """What Vela makes of a file."""
+
     content: bytes
     estimate: Estimate
     tensor_size: int

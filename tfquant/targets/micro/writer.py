@@ -10,14 +10,13 @@ import numpy as np
 from tfquant.errors import TfquantError
 from tfquant.exporting.generating import generated_inputs
 from tfquant.exporting.job import Artifact, Findings, Options
-from tfquant.exporting.session import Metadata, Session
 from tfquant.exporting.source import Source
 from tfquant.exporting.tflite.editor import Subgraph
 from tfquant.exporting.tflite.flatbuffer import read, write
-from tfquant.exporting.tflite.runtime import open_tflite
 from tfquant.exporting.tflite.writer import write_tflite
+from tfquant.runtimes.micro.interpreter import Interpreter
+from tfquant.runtimes.session import Metadata, Session
 from tfquant.targets.micro.header import Example, c_source
-from tfquant.targets.micro.interpreter import Interpreter
 from tfquant.targets.micro.kernels import first_failing, refuse_missing
 from tfquant.targets.micro.rewrites import adapt
 from tfquant.targets.micro.vela import Estimate, compile_for
@@ -55,7 +54,7 @@ def write_file(source: Source, options: Options, *, as_header: bool) -> Artifact
         refuse_missing(subgraphs)
 
     artifact = write_tflite(source, replace(options, accelerator=None), edit)
-    session, content = open_tflite(artifact.content), artifact.content
+    session, content = artifact.session, artifact.content
     size = session.batch_size or 1
     feed = session.feed([x.take(range(size), 0, mode="wrap") for x in source.sample])
     arena_size, persistent_size, not_checked, compiled = None, None, [], None
@@ -67,7 +66,7 @@ def write_file(source: Source, options: Options, *, as_header: bool) -> Artifact
 
     if find_spec("tflite_micro"):
         interpreter = _attempt("TFLite Micro", load, content, subgraphs)
-        session, arena_size = _in_micro(session, interpreter), interpreter.arena_size
+        session, arena_size = interpreter.session(like=session), interpreter.arena_size
         persistent_size = interpreter.persistent_size
     else:
         not_checked.append("that the file runs in TFLite Micro, and its arena")
@@ -87,7 +86,7 @@ def write_file(source: Source, options: Options, *, as_header: bool) -> Artifact
     if as_header:
         example = _test_vector(source, session)
         content = c_source(options.stem, content, session.metadata, example, operators, arena_size)
-    return replace(artifact, content=content, runtime=session.runtime, run=session.run, findings=footprint)
+    return replace(artifact, content=content, session=session, findings=footprint)
 
 
 def _test_vector(source: Source, session: Session) -> Example:
@@ -95,14 +94,6 @@ def _test_vector(source: Source, session: Session) -> Example:
     generated = zip(generated_inputs(source.graph), session.inputs, strict=True)
     feed = session.feed([np.resize(x, spec.shape) for x, spec in generated])
     return Example(session.runtime, feed, session.call(feed))
-
-
-def _in_micro(session: Session, interpreter: Interpreter) -> Session:
-    def call(feed: dict) -> dict:
-        results = interpreter([feed[x.name] for x in session.stored_inputs])
-        return dict(zip(session.outputs, results, strict=True))
-
-    return replace(session, runtime="TFLite Micro", call=call)
 
 
 def _attempt(tool: str, use: Callable[[bytes, int], Result], content: bytes, subgraphs: list[Subgraph]) -> Result:

@@ -11,17 +11,19 @@ from tfquant.targets.migraphx.rewrites import REWRITES
 
 
 class MIGraphX(CompiledTarget):
+    """Symmetric int8 products, in an ONNX file or a frozen graph."""
+
     name = "migraphx"
     preset = SYMMETRIC
     kernels = ("Conv", "Gemm", "MatMul")
 
     @property
     def writers(self) -> Mapping[str, Callable[..., Artifact]]:
-        return {".pb": _write_graph}
+        return {**super().writers, ".pb": _write_graph}
 
 
 def _write_graph(source: Source, options: Options) -> Artifact:
     artifact, graph_def, layers = write_frozen(source, options, REWRITES)
     artifact.findings = parser.missing_ops(graph_def, layers)
-    artifact.notes += parser.pitfalls(graph_def, layers, [*artifact.inputs, *artifact.outputs])
+    artifact.notes += parser.pitfalls(graph_def, layers, [*artifact.session.input_names, *artifact.session.outputs])
     return artifact

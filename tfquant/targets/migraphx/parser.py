@@ -21,6 +21,8 @@ PARSED_OPS = frozenset(
 
 @dataclass(frozen=True)
 class MissingOps(Findings):
+    """What would keep the parser from taking a frozen graph."""
+
     missing_in_migraphx: dict[str, list[str]]
     """Each op that the parser lacks, and the layers that use it."""
 

@@ -19,6 +19,8 @@ _POWER_OF_TWO = {"format": "int8", "scale": "power_of_two", "update": "learned"}
 
 
 class RyzenAI(CompiledTarget):
+    """One power-of-two scale for each tensor, and a batch of one."""
+
     name = "ryzen-ai"
     preset: ClassVar[Mapping[str, Any]] = {
         "rules": [
@@ -29,6 +31,7 @@ class RyzenAI(CompiledTarget):
     }
     ties_joins = True
     has_float = False
+    has_channel_scales = False
     batch_size = 1
     activation_type = np.uint8
 

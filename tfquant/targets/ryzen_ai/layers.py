@@ -60,10 +60,12 @@ class NpuHardSigmoid(StoredLayer):
 
 
 def leaky_slope(slope: float) -> float:
+    """The nearest slope that the NPU has."""
     return round(slope * 256) / 256
 
 
 def is_npu_leaky_relu(layer: keras.Layer) -> bool:
+    """Whether it is a leaky ReLU with one of the NPU's slopes."""
     return computes_as(layer, keras.layers.LeakyReLU) and layer.negative_slope == leaky_slope(layer.negative_slope)
 
 

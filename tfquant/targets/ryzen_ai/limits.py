@@ -37,10 +37,12 @@ class Limit(NamedTuple):
 
 
 def position(quantizer: Quantizer) -> int:
+    """How many of the tensor's bits lie after the binary point."""
     return -round(math.log2(float(quantizer.grid().scale)))
 
 
 def breaks_limits(graph: Graph) -> bool:
+    """Whether any shift is beyond what the NPU can do."""
     return not all(limit.holds for _, limit in _limits(graph))
 
 

@@ -8,6 +8,7 @@ from tfquant.graph.target import Observer
 from tfquant.layers import Grid, Quantizer
 from tfquant.targets.ryzen_ai.layers import NpuAveragePool
 
+# Of each pool's input, which is 16 MB.
 _KEPT_VALUES = 2**22
 _FACTORS = 2.0 ** np.arange(-1, 4)
 

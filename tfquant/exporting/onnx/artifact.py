@@ -1,0 +1,99 @@
+"""Loading a file in onnxruntime, and seeing what really runs in float there."""
+
+import re
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from tfquant.errors import TfquantError, summary
+from tfquant.exporting.job import Artifact, FloatOp
+from tfquant.exporting.onnx.conversion import tidy
+from tfquant.exporting.onnx.edits import DQ, RESHAPES, Q
+from tfquant.files import scratch_folder
+from tfquant.runtimes.onnxruntime import open_onnx
+from tfquant.runtimes.session import METADATA_KEY, Metadata
+
+SCALING = "Scaling"
+"""In the name of a node that only computes or applies a scale, which an integer kernel would hide."""
+
+_NO_ARITHMETIC = {Q, DQ, *RESHAPES, "Shape", "Size", "Cast", "ReorderInput", "ReorderOutput"}
+_INTEGER_RESULTS = {Q, "Shape", "Size", "ArgMax", "ArgMin", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+_KEY = re.compile(r"/[A-Za-z0-9]+_\d+|(?<![A-Za-z0-9])t\d+")
+
+
+def as_artifact(model: ir.Model, metadata: Metadata, setting: str | None = None) -> Artifact:
+    """Loads the file in a default session, or with one `setting` on. Nodes are to be named "layer/operation"."""
+    import onnxruntime
+
+    model.metadata_props[METADATA_KEY] = metadata.to_json()
+    tidy(model)
+    for node in model.graph.all_nodes():
+        if not node.domain and not onnx.defs.has(node.op_type, model.opset_imports[""]):
+            raise TfquantError(
+                f"{layer_name(node)} uses {node.op_type}, which ONNX does not have at this opset or for these inputs. "
+                "Move it out of the model, or write it with other operations."
+            )
+    layers = {name: layer_name(node) for node in model.graph for name in _keys(node) if "/" in str(node.name)}
+    content = _serialized(model)
+    options = onnxruntime.SessionOptions()
+    if setting:
+        options.add_session_config_entry(setting, "1")
+    with scratch_folder() as folder:
+        # These options only have the session write down what it made of the graph.
+        options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+        (path := Path(folder, "model.onnx")).write_bytes(content)  # Given bytes, it would hold two more copies.
+        try:
+            session = open_onnx(path, options)
+        except Exception as error:  # onnxruntime's errors share no base class.
+            layer = next((layers[key] for key in _KEY.findall(str(error)) if key in layers), "that operation")
+            raise TfquantError(f"The ONNX file does not load: {summary(error)}. Replace {layer}.") from error
+        optimized = ir.load(options.optimized_model_filepath)
+    float_ops = [
+        FloatOp(next((layers[key] for key in _keys(node) if key in layers), layer_name(node)), node.op_type)
+        for node in float_nodes(optimized.graph)
+    ]
+    return Artifact(content, session, float_ops)
+
+
+def names_of(node: ir.Node) -> list[str]:
+    """The node's own name and those of its outputs."""
+    return [node.name or "", *(y.name or "" for y in node.outputs)]
+
+
+def _keys(node: ir.Node) -> list[str]:
+    """Fused nodes get new names, which hold an old node's or tensor's."""
+    return [key for name in names_of(node) for key in (name, *_KEY.findall(name))]
+
+
+def _serialized(model: ir.Model) -> bytes:
+    proto = ir.to_proto(model)
+    proto.graph.ClearField("value_info")  # Edits do not keep the types and shapes of inner tensors up to date.
+    return proto.SerializeToString()
+
+
+def float_nodes(graph: ir.Graph) -> list[ir.Node]:
+    """Follows float values through the graph, since shape inference does not know onnxruntime's own operators."""
+    kinds = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
+    floats = {x for x in (*graph.inputs, *graph.initializers.values()) if (x.const_value or x).dtype in kinds}
+    found = []
+    for node in graph:
+        if node.op_type.startswith(("QLinear", "QGemm")):
+            # QGemm gives floats when it has no output scale.
+            floats.update(node.outputs if node.op_type == "QGemm" and len(node.inputs) < 8 else ())
+            continue
+        values = node.inputs[:1] if node.op_type == "Resize" else node.inputs
+        is_float = node.attributes.get_int("to") in kinds if node.op_type == "Cast" else not floats.isdisjoint(values)
+        if is_float and node.op_type not in _INTEGER_RESULTS:
+            floats.update(node.outputs)
+            is_fence = node.op_type == "Sum" and len(node.inputs) == 1
+            is_integer = "Integer" in node.op_type or node.op_type == "MatMulNBits" or f"/{SCALING}_" in str(node.name)
+            if node.op_type not in _NO_ARITHMETIC and not is_integer and not is_fence:
+                found.append(node)
+    return found
+
+
+def layer_name(node: ir.Node) -> str:
+    """The Keras layer that the node came from."""
+    return (node.name or "").rpartition("/")[0] or node.name or node.op_type

@@ -1,0 +1,1 @@
+"""Models that tfmot has quantized, pruned or clustered."""

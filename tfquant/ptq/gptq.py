@@ -1,0 +1,74 @@
+"""GPTQ (Frantar et al., 2022): rounds the weights one input at a time, and adjusts the rest to cancel each error."""
+
+from collections.abc import Callable
+
+import numpy as np
+import scipy.linalg
+
+# Added to the moments' diagonal, as a share of its level, so that they can be inverted.
+_DAMPING = 0.003
+_TINY = 1e-30
+# Inputs whose errors reach all later ones in a single matrix product.
+_PANEL = 64
+
+
+def regularized(moments: np.ndarray, rows: int) -> np.ndarray:
+    """Second moments that can be inverted, and that trust the correlations less the fewer rows showed them."""
+    size = moments.shape[-1]
+    moments = moments if np.isfinite(moments).all() else np.zeros_like(moments)
+    diagonal = np.einsum("gii->gi", moments).clip(min=0)
+    level = diagonal.mean(-1, keepdims=True)
+    result = moments.copy()
+    np.einsum("gii->gi", result)[...] = diagonal * (1 + 0.25 * size / rows) + np.where(
+        level > _TINY, _DAMPING * level, 1
+    )
+    return result
+
+
+def round_compensating(
+    weights: np.ndarray,
+    moments: np.ndarray,
+    scale: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    round: Callable[[np.ndarray], np.ndarray] = np.rint,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rounds `weights` (groups, inputs, outputs) to `scale * (low…high)`, for the least error in the output.
+
+    Returns the rounded weights, and the values within those limits that they were rounded from. Zeros stay zero.
+    """
+    # The inputs with the most energy go first, while there are many others left to make up for them.
+    order = np.argsort(-np.einsum("gii->gi", moments), axis=-1, kind="stable")
+    group = np.arange(len(weights))[:, None]
+    feedback = _feedback(moments[group[..., None], order[:, :, None], order[:, None, :]])
+    exact, scale, low, high = (
+        x[group, order] if np.shape(x) == weights.shape else np.broadcast_to(x, weights.shape)
+        for x in (weights, scale, low, high)
+    )
+
+    steps, errors = np.empty_like(exact), np.empty_like(exact)
+    for start in range(0, exact.shape[1], _PANEL):
+        stop = min(start + _PANEL, exact.shape[1])
+        targets = exact[:, start:stop] + feedback[:, start:stop, :start] @ errors[:, :start]
+        for index in range(start, stop):
+            target = targets[:, index - start] + (feedback[:, index, None, start:index] @ errors[:, start:index])[:, 0]
+            target *= exact[:, index] != 0
+            steps[:, index] = np.minimum(np.maximum(target / scale[:, index], low[:, index]), high[:, index])
+            errors[:, index] = exact[:, index] - round(steps[:, index]) * scale[:, index]
+
+    restore = np.argsort(order, axis=-1)
+    return (round(steps) * scale)[group, restore], (steps * scale)[group, restore]
+
+
+def _feedback(moments: np.ndarray) -> np.ndarray:
+    """How much of each earlier input's error a later one takes on: the unit triangle `F` of `H = Fᵀ D F`."""
+    flipped = moments[:, ::-1, ::-1]
+    try:
+        if len(moments) == 1:
+            lower = scipy.linalg.cholesky(flipped[0], lower=True, check_finite=False)[None]
+        else:
+            lower = np.linalg.cholesky(flipped)
+    except np.linalg.LinAlgError:  # Such statistics say nothing reliable, so each weight goes to its nearest value.
+        return np.zeros_like(moments)
+    lower = lower / np.einsum("gii->gi", lower)[:, None, :]
+    return np.ascontiguousarray(lower[:, ::-1, ::-1].transpose(0, 2, 1))

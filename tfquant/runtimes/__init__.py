@@ -1,0 +1,3 @@
+"""Running exported files. Each runtime opens a file as a `Session`."""
+
+from tfquant.runtimes.api import run

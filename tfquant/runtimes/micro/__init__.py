@@ -1,0 +1,1 @@
+"""TFLite Micro, in a process of its own."""
