@@ -47,6 +47,7 @@ nav:
       - recipes.md
       - layers.md
       - training.md
+      - your-model.md
       - repair.md
       - debugging.md
   - Ship:

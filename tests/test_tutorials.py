@@ -40,6 +40,12 @@ def test_debugging_leads_from_a_bad_model_to_a_good_one(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"report.html", "recipe.json"}
 
 
+def test_transfer_learning_gains_by_unfreezing(tmp_path):
+    scores = run("transfer_learning.py", tmp_path)
+    assert scores["fine-tuned"] > scores["frozen base"] > 85
+    assert (tmp_path / "transfer.tflite").exists()
+
+
 def test_from_fit_to_a_header(tmp_path):
     scores = run("microcontroller.py", tmp_path, "--epochs", "2")
     assert scores["quantized accuracy"] > scores["float accuracy"] - 1 > 80

@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import io
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -43,7 +44,68 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     """`layer` and everything inside it, each once."""
-    return layer._flatten_layers()
+    return keras.Layer._flatten_layers(layer)
+
+
+def flat_layers(model: keras.Function) -> list[keras.Layer]:
+    """The layers that a Functional model calls, as Keras itself lists them."""
+    return Functional.layers.fget(model)
+
+
+def is_called_by_keras() -> bool:
+    """Whether the function that asks this was called by Keras's own code, such as that which saves a model."""
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith("keras.src.")
+
+
+def own_attributes(layer: keras.Layer) -> dict[str, Any]:
+    """What the layer's class has set, beyond what Keras keeps in every layer and model."""
+    return {name: value for name, value in vars(layer).items() if name not in _keras_attributes()}
+
+
+@functools.cache
+def _keras_attributes() -> set[str]:
+    x = keras.Input((1,), name="x")
+    models = keras.Model(x, x, name="functional"), keras.Sequential(name="sequential")
+    set_later = ("stop_training", "stop_evaluating", "stop_predicting", "_build_shapes_dict", "_initial_epoch")
+    return {*_BOOKKEEPING, *set_later, *(name for model in models for name in vars(model))}
+
+
+def set_own_trainable(layer: keras.Layer, trainable: bool) -> None:
+    """Sets the flag alone, and not that of its variables and sublayers."""
+    layer._trainable = trainable
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """The objects that were passed to Keras's `compile`."""
+    return dict(model._compile_config.config)
+
+
+def before_lora(layer: keras.Layer, name: str) -> Any:
+    """The layer's attribute. With LoRA its kernel is a sum, and this is the variable that the adapters add to."""
+    return getattr(layer, f"_{name}" if getattr(layer, "lora_enabled", False) else name, None)
+
+
+def merge_lora(layer: keras.Layer) -> None:
+    """Adds the adapters to the kernel, and takes them out of the layer."""
+    name = "embeddings" if hasattr(layer, "lora_embeddings_a") else "kernel"
+    variable = before_lora(layer, name)
+    variable.assign(getattr(layer, name))
+    variable.trainable = layer.trainable
+    for adapter in f"lora_{name}_a", f"lora_{name}_b":
+        delattr(layer, adapter)
+    layer.lora_enabled, layer.lora_rank = False, None
+
+
+def special_tokens(tokenizer: keras.Layer) -> dict[str, str]:
+    """Those of a KerasHub tokenizer, by attribute. Its config may lack them."""
+    return {name: getattr(tokenizer, name) for name in getattr(tokenizer, "_special_token_attrs", ())}
+
+
+def set_special_tokens(tokenizer: keras.Layer, tokens: Mapping[str, str]) -> None:
+    """Replaces them all, before the tokenizer gets its vocabulary."""
+    tokenizer._special_token_attrs = []
+    for name, token in tokens.items():
+        tokenizer._add_special_token(token, name)
 
 
 def blank_layer(like: keras.Layer) -> keras.Layer:
@@ -84,6 +146,19 @@ def calls_of(model: keras.Function) -> Iterator[tuple[keras.Operation, tuple, di
         for node in model._nodes_by_depth[depth]:
             if node.operation and not node.is_input:
                 yield node.operation, node.arguments.args, node.arguments.kwargs, node.outputs
+
+
+def outputs_by_call(model: keras.Function) -> dict[keras.Operation, list[list[keras.KerasTensor]]]:
+    """For each operation, the outputs of its calls in the model, in the order in which files have them."""
+    nodes = {node for nodes in model._nodes_by_depth.values() for node in nodes}
+    return {op: [node.outputs for node in op._inbound_nodes if node in nodes] for op in model.operations}
+
+
+def call_that_made(tensor: keras.KerasTensor) -> tuple[keras.Operation, tuple, dict, list[keras.KerasTensor]]:
+    """In the form of `calls_of`."""
+    operation, index, _ = tensor._keras_history
+    node = operation._inbound_nodes[index]
+    return operation, node.arguments.args, node.arguments.kwargs, node.outputs
 
 
 def interface_of(model: keras.Function) -> tuple[Any, Any]:

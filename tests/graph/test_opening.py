@@ -13,6 +13,7 @@ import tfquant
 from tests.models import as_if_trained, normal, sqnr
 from tests.structure_cases import tokens
 from tfquant import Recipe, TfquantError, TfquantWarning
+from tfquant.graph.replaying import to_model
 from tfquant.layers.fragment import Fragment
 from tfquant.passes import prepare
 
@@ -162,7 +163,7 @@ def test_the_opened_model_computes_the_same_at_any_length(build):
     graph = prepare(as_if_trained(model), Recipe())
     assert graph.notes == []
     data = data if build is vision else keras.tree.map_structure(lambda x: x[:3, 2:], data)
-    np.testing.assert_allclose(graph.to_model()(data), model(data), atol=1e-5)
+    np.testing.assert_allclose(to_model(graph)(data), model(data), atol=1e-5)
 
 
 @pytest.mark.parametrize("build", BLOCKS)
@@ -187,7 +188,7 @@ def test_a_blocks_own_weights_still_train():
 
 def test_a_blocks_gelu_and_regularizer_are_kept():
     model, _, _ = tied_decoder()
-    opened = prepare(model, Recipe()).to_model()
+    opened = to_model(prepare(model, Recipe()))
     assert [layer.operation.approximate for layer in opened.layers if getattr(layer, "kind", "") == "Gelu"] == [
         True
     ] * 2

@@ -16,6 +16,7 @@ from tfquant.errors import TfquantError, check_choice, summary
 from tfquant.exporting import export
 from tfquant.graph import Graph, Node, is_float
 from tfquant.graph.graph import substitute
+from tfquant.graph.replaying import to_model
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike
 from tfquant.ptq import quantize
@@ -102,7 +103,7 @@ class Calibrator:
         options: dict[str, Any] = {"input_type": input_type, "output_type": output_type, "allow_float": allow_float}
         graph = self._resized(data, to_sample=resize)
         try:
-            model = graph.to_model() if resize else self._model
+            model = to_model(graph) if resize else self._model
         except ValueError as error:
             shapes = [x.shape for x in graph.flat_inputs]
             raise TfquantError(f"The model cannot take the samples' shapes {shapes}: {summary(error)}.") from error

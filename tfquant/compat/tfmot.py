@@ -171,7 +171,7 @@ def _set_fixed_ranges(quantized: keras.Model, request: Request) -> None:
     ]
     if request.output and not outputs:
         warn(f"The output quantizer of layer {name!r} is not used: that output has its input's grid, or a fixed one.")
-    wrappers = [layer for layer in quantized.layers if isinstance(layer, QuantizeWrapper)]
+    wrappers = [layer for layer in _internals.flat_layers(quantized) if isinstance(layer, QuantizeWrapper)]
     wrappers = [wrapper for wrapper in wrappers if wrapper.name.removesuffix(RENAMED) in names]
     for given, found in (
         (request.output, outputs),

@@ -7,6 +7,7 @@ import keras
 from tfquant.compat.tfmot_configs import FixedQuantizer, range_for
 from tfquant.errors import TfquantError, warn
 from tfquant.graph import Graph, Node, annotate, quantizers_in
+from tfquant.graph.replaying import to_model
 from tfquant.layers import Quantizer
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike
@@ -34,7 +35,7 @@ def fix_input_output_range(
         FixedQuantizer(num_bits, input_min, input_max, narrow_range),
     )
     _fix(graph, filter(None, outputs), FixedQuantizer(num_bits, output_min, output_max, narrow_range))
-    return graph.to_model(QuantizedModel)
+    return to_model(graph, QuantizedModel)
 
 
 def remove_input_range(model: ModelLike) -> keras.Model:
@@ -46,7 +47,7 @@ def remove_input_range(model: ModelLike) -> keras.Model:
         if node.kwargs.get("input_scale") in scales:
             del node.kwargs["input_scale"]
     graph.rewrite(lambda node: [node.inputs[0]] * len(node.outputs) if node in rounders else None)
-    return _keeping_record(graph, [node.layer for node in rounders]).to_model(QuantizedModel)
+    return to_model(_keeping_record(graph, [node.layer for node in rounders]), QuantizedModel)
 
 
 def _copy_of(model: ModelLike) -> Graph:

@@ -9,6 +9,7 @@ from tfquant.compat.vitis.strategy import read_strategy
 from tfquant.errors import TfquantError
 from tfquant.files import PathLike, replacing
 from tfquant.graph import Graph, Node, write_record
+from tfquant.graph.replaying import to_model
 from tfquant.graph.sites import sites_of
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike, Objects
@@ -92,7 +93,7 @@ class VitisInspector:
                 draft.write_text("\n".join([total, *lines.values(), ""]), encoding="utf-8")
         if dump_model:
             write_record(graph, recipe)
-            save_model(graph.to_model(), dump_model_file)
+            save_model(to_model(graph), dump_model_file)
         return results
 
 

@@ -29,6 +29,7 @@ from tfquant.graph.target import TARGETS
 from tfquant.loading import as_model
 from tfquant.loading.frozen import is_frozen_graph
 from tfquant.passes.states import open_states
+from tfquant.ptq.trainers import is_trainer
 from tfquant.quiet import quiet
 from tfquant.recipe import Recipe
 from tfquant.streaming import Function, Links
@@ -155,6 +156,8 @@ def open_source(
 ) -> tuple[Source, Iterator[Batch], Links]:
     """A model as it will be deployed, the batches to run it on, and the states to carry between those."""
     model = as_model(model)
+    if is_trainer(model):
+        raise TfquantError(f"{model.name!r} has no call. Export one of the models that it holds.")
     _check_exportable(model)
     example, data = example_for(model, data)
     is_mixed = any("16" in layer.compute_dtype for layer in _internals.all_layers(model))

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tfquant.errors import warn
 from tfquant.graph.fixed_batch import join_batches, split_batches
+from tfquant.graph.members import BeforeNorm, Member, Port
 from tfquant.layers import Quantizer, QuantizeWrapper, Smoothing
 from tfquant.recipe import Site
 from tfquant.registry import QuantizeConfig, config_for
@@ -52,6 +53,8 @@ class Node:
     """Why this call stays float, whatever its layer's config says."""
     is_untrained: bool = False
     """Whether placement found that the layer has yet to be trained."""
+    member: Member | None = None
+    """The user's layer that this call is, or is a part of."""
 
     @property
     def config(self) -> QuantizeConfig:
@@ -94,6 +97,19 @@ class Node:
         return split_batches((args, kwargs), (self.args, self.kwargs))
 
 
+@dataclass
+class Loss:
+    """What one call of a block adds to the loss. It has no bearing on inference."""
+
+    results: list[Tensor]
+    """The block's."""
+    terms: list[Tensor]
+    when: str = "always"
+    """As `AddLoss` takes it."""
+    regularizer: keras.Regularizer | None = None
+    """For the activity of the only result."""
+
+
 Runner = Callable[[Node, tuple, dict[str, Any]], Any]
 
 
@@ -123,6 +139,14 @@ class Graph:
     """After `open_states`: for each input that is a state, the output that is its next value."""
     own_names: tuple[Any, Any] = (None, None)
     """After `open_states`: the names of the model's own inputs and outputs, nested as it has them."""
+    root: Member | None = None
+    """The user's model, if the graph holds copies of its layers."""
+    members: dict[int, Member] = field(default_factory=dict)
+    """By the id of each of the user's layers, and of its copy."""
+    ports: dict[Member, Port] = field(default_factory=dict)
+    losses: list[Loss] = field(default_factory=list)
+    loss_nodes: list[Node] = field(default_factory=list)
+    """The calls without weights that only `losses` need. Passes and placement leave them alone."""
 
     @property
     def flat_inputs(self) -> list[Tensor]:
@@ -166,7 +190,8 @@ class Graph:
         name = layer.name = self.claim(layer, of.name if part is None else f"{of.name}_{part}")
         self.origins[name] = self.origins.get(of.name, (of.name, type(of.layer).__name__))
         outputs = layer(*args, **kwargs)
-        self.nodes.append(Node(layer, name, args, kwargs, keras.tree.flatten(outputs), of.site | site_of(layer, name)))
+        site, member = of.site | site_of(layer, name), self.members.get(id(layer), of.member)
+        self.nodes.append(Node(layer, name, args, kwargs, keras.tree.flatten(outputs), site, member=member))
         return outputs
 
     def rewrite(self, replace: Callable[[Node], Any]) -> None:
@@ -180,7 +205,36 @@ class Graph:
                 self.nodes.append(node)
             else:
                 moved.update(zip(outputs, keras.tree.flatten(replacement), strict=True))
+        if moved:
+            self.move(moved)
+
+    def move(self, moved: Mapping[Tensor, Any]) -> None:
+        """Has the outputs, ports and losses follow their tensors."""
         self.outputs = substitute(self.outputs, moved)
+        self.ports = {member: Port(*substitute(list(port), moved)) for member, port in self.ports.items()}
+        for loss in self.losses:
+            loss.results, loss.terms = substitute([loss.results, loss.terms], moved)
+        for node in self.loss_nodes:
+            node.args, node.kwargs = substitute((node.args, node.kwargs), moved)
+
+    def read_by_losses(self) -> set[Tensor]:
+        """The tensors that a loss term is computed from."""
+        terms = (x for loss in self.losses for x in (loss.results if loss.regularizer else loss.terms))
+        return {*terms, *(x for node in self.loss_nodes for x in node.inputs)}
+
+    def exposed(self) -> set[Tensor]:
+        """The tensors whose values must stay the float model's: those of losses, and those between nested models."""
+        edges = [port for member, port in self.ports.items() if member.is_model]
+        return self.read_by_losses() | set(tensors_in(edges))
+
+    def needed_for(self, tensors: Iterable[Tensor]) -> list[Node]:
+        """The calls that these depend on, in running order."""
+        wanted, needed = set(tensors), []
+        for node in reversed(self.nodes):
+            if not wanted.isdisjoint(node.outputs):
+                wanted.update(node.inputs)
+                needed.append(node)
+        return needed[::-1]
 
     def drop_idle_layers(self) -> None:
         """Takes out the calls that only keep a place in the Keras model."""
@@ -216,27 +270,6 @@ class Graph:
                     values.pop(tensor, None)
         return [values[tensor] for tensor in self.flat_outputs]
 
-    def to_model(self, model_class: type[keras.Model] = keras.Model) -> keras.Model:
-        """Replays the graph as a Functional model with the original's input and output names."""
-        # Keras names an output after its last layer, and `compile` picks losses by that name.
-        producers = {tensor: node for node in self.nodes for tensor in node.outputs}
-        last = [producers.get(tensor) for tensor in self.flat_outputs]
-        wanted = dict(zip(self.output_names, last, strict=True))
-        for node in self.nodes:
-            holder = wanted.get(node.name, node)
-            node.layer.name = node.name if holder and holder.layer is node.layer else node.name + RENAMED
-        for name, output in wanted.items():
-            if output and isinstance(output.layer, Quantizer) and len(output.layer.sources) == last.count(output) == 1:
-                output.layer.name = name
-
-        inputs = [keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name) for x in self.flat_inputs]
-        outputs = self.run(inputs, lambda node, args, kwargs: node.layer(*args, **kwargs))
-        for index, (name, output) in enumerate(zip(self.output_names, last, strict=True)):
-            if output and output.layer.name != name:
-                outputs[index] = keras.layers.Identity(name=name, autocast=False)(outputs[index])
-        pack = keras.tree.pack_sequence_as
-        return model_class(pack(self.inputs, inputs), pack(self.outputs, outputs), name=self.name)
-
 
 def site_of(layer: keras.Layer, *names: str) -> Site:
     """Without the family, which the parts of a layer do not inherit."""
@@ -264,7 +297,7 @@ def like(tensor: Tensor) -> Tensor:
     return keras.KerasTensor(tensor.shape, tensor.dtype)
 
 
-def substitute(structure: Any, values: dict[Tensor, Any]) -> Any:
+def substitute(structure: Any, values: Mapping[Tensor, Any]) -> Any:
     """Replaces the tensors that `values` has. Unlike `keras.tree`, it reaches into slices."""
     if isinstance(structure, keras.KerasTensor):
         return values.get(structure, structure)
@@ -272,7 +305,7 @@ def substitute(structure: Any, values: dict[Tensor, Any]) -> Any:
         return slice(*substitute([structure.start, structure.stop, structure.step], values))
     if isinstance(structure, dict):
         return {key: substitute(item, values) for key, item in structure.items()}
-    if isinstance(structure, list | tuple):
+    if isinstance(structure, list | tuple) and not isinstance(structure, BeforeNorm):
         items = [substitute(item, values) for item in structure]
         return tuple(items) if isinstance(structure, tuple) else items
     return structure

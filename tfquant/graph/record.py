@@ -86,7 +86,10 @@ class Record(NamedTuple):
 
 def fingerprint_of(model: keras.Model) -> int:
     """Changes with any weight or range. A sum, since a file may hold them in another order."""
-    return sum(zlib.crc32(np.ascontiguousarray(variable.numpy()).tobytes()) for variable in model.weights)
+    functional = _internals.functional_of(model)
+    layers = _internals.flat_layers(functional) if functional else [model]
+    variables = {id(variable): variable for layer in layers for variable in layer.weights}
+    return sum(zlib.crc32(np.ascontiguousarray(variable.numpy()).tobytes()) for variable in variables.values())
 
 
 def write_record(graph: Graph, recipe: Recipe, check: Check | None = None) -> None:
@@ -100,14 +103,14 @@ def write_record(graph: Graph, recipe: Recipe, check: Check | None = None) -> No
 def store_record(model: keras.Model, record: Record) -> None:
     """Replaces the record of a model that has one."""
     for layer in _internals.all_layers(model):
-        if isinstance(layer, Quantizer | QuantizeWrapper) and layer.record:
+        if isinstance(vars(layer).get("record"), str):
             layer.record = record.to_json()
 
 
 def read_record(model: keras.Model) -> Record:
     """What the model remembers. It is empty for a float model."""
     for layer in _internals.all_layers(model):
-        if isinstance(layer, Quantizer | QuantizeWrapper) and layer.record:
+        if isinstance(vars(layer).get("record"), str):
             return Record.from_json(layer.record)
     return Record()
 

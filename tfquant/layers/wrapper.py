@@ -1,6 +1,7 @@
 """The layer that fake-quantizes another layer's weights."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from tfquant.layers.quantizer import Quantizer
 from tfquant.layers.updating import over_replicas
 from tfquant.recipe import Precision, SettingsLike, complete
 from tfquant.recipe.precision import summed_axis
-from tfquant.registry import Weight, bias_of, config_for, register, weights_of
+from tfquant.registry import Weight, bias_of, config_for, register, values_of, weights_of, with_lora
 from tfquant.registry.config import Axes
 
 # Half of int32, which leaves the other half for the sum that the bias is added to.
@@ -115,6 +116,7 @@ class QuantizeWrapper(StoredLayer):
         return quantizer
 
     def compute_output_spec(self, *args: Any, input_scale: Values = None, training: Any = None, **kwargs: Any) -> Any:
+        kwargs.pop("normalize", None)
         outputs = self.layer(*args, **kwargs)
         if self.norm and not self.norm.built:
             self.norm.build(outputs.shape)
@@ -127,7 +129,7 @@ class QuantizeWrapper(StoredLayer):
 
     def folded_weights(self) -> tuple[list[tf.Tensor], tf.Tensor | None]:
         """The float weights and bias as they are deployed, which is with the batch norm folded in."""
-        values = [tf.cast(weight.variable, tf.float32) for weight in weights_of(self.layer)]
+        values = [tf.cast(value, tf.float32) for value in values_of(self.layer)]
         # A zero gets no gradient, so it stays one, and no mask has to be stored.
         are_sparse = np.broadcast_to(self.keep_zeros, len(values))
         values = [tf.where(x != 0, x, 0.0) if is_sparse else x for x, is_sparse in zip(values, are_sparse, strict=True)]
@@ -150,6 +152,13 @@ class QuantizeWrapper(StoredLayer):
         for quantizer, values in self.ranged_weights():
             if quantizer.trainable and quantizer.update != "fixed":
                 quantizer.follow(values)
+
+    def follow_trainable(self) -> None:
+        """Has the ranges train if the layer or its batch norm does, since either moves the folded kernel."""
+        trains = self.layer.trainable or bool(self.norm and self.norm.trainable)
+        _internals.set_own_trainable(self, trains)
+        for quantizer in filter(None, [*self.weight_quantizers, self.bias_quantizer]):
+            quantizer.trainable = trains
 
     @property
     def is_live(self) -> bool:
@@ -203,32 +212,33 @@ class QuantizeWrapper(StoredLayer):
         input_scale: Values = None,
         training: bool | None = None,
         deployed: Callable[[], tuple[list[tf.Tensor], tf.Tensor | None]] | None = None,
-        normalize: Callable[[tf.Tensor], tf.Tensor] | None = None,
+        normalize: Callable[[tf.Tensor], tf.Tensor] | bool = True,
         **kwargs: Any,
     ) -> Any:
         """`deployed` gives the result of `quantized_weights`, to a caller that has it already.
 
-        `normalize` stands in for the batch norm, which is then not folded.
+        `normalize` may be a function that stands in for the batch norm, or False for the output before that.
         """
         values, bias = deployed() if deployed else self.quantized_weights(input_scale, training)
-        live_norm = self.norm if normalize or (training and self.is_live) else None
+        live_norm = self.norm if normalize is not True or (training and self.is_live) else None
         if live_norm:
             deployed_bias = bias
             # q(w * s) / s has the deployed kernel's rounding error, and leaves the scaling to the norm.
-            factor, kernel = self.fold_factor(), weights_of(self.layer)[0].variable
+            factor, kernel = self.fold_factor(), values_of(self.layer)[0]
             values, bias = [tf.where(factor != 0, tf.math.divide_no_nan(values[0], factor), kernel)], None
         substitutes = [(weight.variable, value) for weight, value in zip(weights_of(self.layer), values, strict=True)]
         if bias is not None and (variable := bias_of(self.layer)) is not None:
             substitutes.append((variable, bias))
             bias = None
 
-        with _internals.Substitution([(v, tf.cast(value, v.dtype)) for v, value in substitutes]) as scope:
+        substitutes = [(variable, tf.cast(value, variable.dtype)) for variable, value in substitutes]
+        with _internals.Substitution(substitutes) as scope, _without_adapters(self.layer):
             outputs = self.layer(inputs, *args, **kwargs)
         for loss in scope.losses:
             self.add_loss(loss)
 
-        if normalize:
-            return normalize(outputs)
+        if normalize is not True:
+            return normalize(outputs) if normalize else outputs
         if live_norm and self.live_steps is None:
             outputs = live_norm(outputs, training=True)
         elif live_norm:
@@ -287,6 +297,19 @@ def channel_shape(weight: Weight) -> list[int]:
     shape = weight.variable.shape
     kept = [axis % len(shape) for axis in keras.tree.flatten(weight.axes) if axis is not None]
     return [size if axis in kept else 1 for axis, size in enumerate(shape)]
+
+
+@contextlib.contextmanager
+def _without_adapters(layer: keras.Layer) -> Iterator[None]:
+    """The rounded kernel has LoRA's adapters in it already."""
+    adapted = with_lora(layer)
+    for inner in adapted:
+        inner.lora_enabled = False
+    try:
+        yield
+    finally:
+        for inner in adapted:
+            inner.lora_enabled = True
 
 
 def _with_blocks_along_inputs(precision: Precision | None, shape: Sequence[int], axes: Axes) -> Precision | None:

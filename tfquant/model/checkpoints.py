@@ -75,7 +75,7 @@ def check_layout(model: keras.Model, stored: str | None, path: PathLike, error: 
 def adopt_modes(model: keras.Model, stored: str) -> None:
     """Makes the model train on as the checkpoint's would, and know what equalization did to the loaded weights."""
     gains = {}
-    for layer, fields in zip(model.layers, json.loads(stored)["layers"], strict=True):
+    for layer, fields in zip(_internals.flat_layers(model), json.loads(stored)["layers"], strict=True):
         entry = Entry(*fields)
         for name in _modes_of(layer):
             value = entry.modes[name]
@@ -100,7 +100,9 @@ def all_or_nothing(model: keras.Model) -> Iterator[None]:
 
 def _entries(model: keras.Model) -> list[Entry]:
     gains = read_record(model).gains
-    return [Entry(_name_of(x), _form_of(x), _modes_of(x), gains.get(_name_of(x))) for x in model.layers]
+    return [
+        Entry(_name_of(x), _form_of(x), _modes_of(x), gains.get(_name_of(x))) for x in _internals.flat_layers(model)
+    ]
 
 
 def _name_of(layer: keras.Layer) -> str:

@@ -1,5 +1,6 @@
 """What a quantized model's `fit` does beyond Keras's."""
 
+import functools
 from typing import Any
 
 import keras
@@ -10,6 +11,7 @@ from tfquant import _internals
 from tfquant.layers import QuantizeWrapper
 from tfquant.model.hysteresis import hysteresis
 from tfquant.model.statistics import Reestimation
+from tfquant.tasks import Preprocessing
 from tfquant.tasks.preprocessing import fit_options
 
 # Optimizers are used at up to 1e-3 for fine-tuning. The rates that train from scratch rely on batch norm to keep the
@@ -28,7 +30,8 @@ class Fitting:
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """As in Keras. After each epoch, live batch norms get the statistics of any few-bit weights as rounded."""
-        fit = super().fit  # type: ignore[misc]
+        # A task's own `fit` would preprocess the data a second time.
+        fit = functools.partial(keras.Model.fit, self) if isinstance(self, Preprocessing) else super().fit  # type: ignore[misc]
         options = fit_options(self, *args, **kwargs)
         callbacks = options.get("callbacks") or []
         if not _norm_wrappers(self._network()) or isinstance(callbacks, keras.callbacks.CallbackList):

@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfquant import _internals
 from tfquant.data import Batch, Data, batches, is_array
 from tfquant.data.sampling import Sample
 from tfquant.errors import TfquantError, warn
@@ -40,7 +41,7 @@ class Reestimation(keras.callbacks.Callback):
         self._network, self._x, self._validation_split = network, x, validation_split
         self._sample = Sample(_SAMPLES, _MOST_VALUES)
         self._is_due = self._has_failed = False
-        self._is_needed = any(map(has_few_bits, network.layers))
+        self._is_needed = any(map(has_few_bits, _internals.flat_layers(network)))
         self._measure: Callable[[list[np.ndarray]], Moments] | None = None
         self._wrappers: list[QuantizeWrapper] = []
         self.data = self._tapped(x) if self._is_needed and isinstance(x, Iterator) else x
@@ -56,7 +57,7 @@ class Reestimation(keras.callbacks.Callback):
 
     def _estimate(self) -> None:
         is_due, self._is_due = self._is_due, False
-        wrappers = [layer for layer in self._network.layers if _is_live(layer)]
+        wrappers = [layer for layer in _internals.flat_layers(self._network) if _is_live(layer)]
         if not (is_due and wrappers):
             return
         if not self._sample.size and not isinstance(self._x, Iterator):
@@ -85,7 +86,7 @@ class Reestimation(keras.callbacks.Callback):
                 self._sample.add(Batch(batch.inputs))
         except TfquantError as error:  # Keras trains on more than the model's own inputs can take.
             self._has_failed = True
-            if any(map(_is_live, self._network.layers)):
+            if any(map(_is_live, _internals.flat_layers(self._network))):
                 warn(f"The batch norms of {self._network.name!r} keep their moving averages. {error}")
 
 

@@ -17,7 +17,7 @@ from tfquant import _internals
 from tfquant.errors import TfquantError
 from tfquant.model.generation import complete, without_prompt
 from tfquant.model.model import QuantizedModel, stored_model
-from tfquant.tasks.preprocessing import Preprocessing, preprocessor_of
+from tfquant.tasks.preprocessing import Preprocessing
 
 Sampler = Callable[..., tf.Tensor]
 
@@ -40,9 +40,11 @@ class QuantizedTask(Preprocessing, QuantizedModel):
     def preprocessor(self) -> keras.Layer | None:
         # A tokenizer reads no file while a config is being loaded, so it gets its vocabulary at its first use.
         if self._unread_parts:
-            assets, self._unread_parts = json.loads(self._unread_parts)["assets"], None
+            stored, self._unread_parts = json.loads(self._unread_parts), None
             for layer in self._layers_with_assets():
-                _load_assets(layer, assets[layer.name])
+                if tokens := stored.get("special_tokens", {}).get(layer.name):
+                    _internals.set_special_tokens(layer, tokens)
+                _load_assets(layer, stored["assets"][layer.name])
         return self._preprocessor
 
     @preprocessor.setter
@@ -55,7 +57,9 @@ class QuantizedTask(Preprocessing, QuantizedModel):
             self._check_generates()
             self.sampler = sys.modules["keras_hub"].samplers.get(sampler) if isinstance(sampler, str) else sampler
         if sampler is None or args or kwargs:
+            kept = self.sampler  # The task's own `compile` would choose its default.
             super().compile(*args, **kwargs)
+            self.sampler = kept
 
     def generate(
         self,
@@ -100,21 +104,9 @@ class QuantizedTask(Preprocessing, QuantizedModel):
             "preprocessor": serialize_keras_object(self.preprocessor),
             "sampler": serialize_keras_object(self.sampler),
             "assets": {layer.name: _saved_assets(layer) for layer in self._layers_with_assets()},
+            "special_tokens": {layer.name: _internals.special_tokens(layer) for layer in self._layers_with_assets()},
         }
         return {**super().get_config(), "parts": json.dumps(parts)}
-
-
-def as_task(quantized: keras.Model, original: keras.Model) -> keras.Model:
-    """The quantized model with the original's preprocessor, sampler and compile settings, if that is a task."""
-    if not hasattr(original, "preprocess_samples") or not hasattr(original, "preprocessor"):
-        return quantized
-    task = QuantizedTask(quantized.input, quantized.output, name=quantized.name)
-    task.preprocessor = preprocessor_of(original)
-    if (sampler := getattr(original, "sampler", None)) is not None:
-        task.sampler = type(sampler).from_config(sampler.get_config())
-    if original.compiled:
-        task.compile(**deserialize_keras_object(original.get_compile_config()))
-    return task
 
 
 def _parts_of(inputs: Any) -> list[Any]:

@@ -27,10 +27,7 @@ def prepare(model: keras.Model, recipe: Recipe, example: Any = None) -> Graph:
         raise TfquantError(
             f"Model {model.name!r} is already quantized. Pass the float model, or renew the ranges with calibrate."
         )
-    graph = trace(model, example, copier=Copier())
-    for method in ("train_step", "test_step", "compute_loss"):
-        if getattr(type(model), method) is not getattr(keras.Model, method):
-            graph.note(model.name, f"its own {method} is not carried over; run the quantized model from it instead")
+    graph = trace(model, example, copier=Copier(merge_lora=True))
     run_passes(graph, recipe)
     return graph
 

@@ -7,7 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfquant.graph.graph import Graph, Node, Tensor, is_float
+from tfquant.graph.graph import Graph, Node, Tensor, is_float, substitute
+from tfquant.graph.members import BeforeNorm, Port
 from tfquant.layers import ChannelScale
 from tfquant.registry import computes_as
 
@@ -17,7 +18,8 @@ WIDEST_SPREAD = 8
 
 def fold_batch_norms(graph: Graph) -> None:
     """Attaches each batch norm to the linear layer before it. `QuantizeWrapper` does the arithmetic."""
-    followers = graph.followers()
+    for_losses = graph.read_by_losses()
+    followers = {node: after for node, after in graph.followers().items() if node.outputs[0] not in for_losses}
     calls = defaultdict(list)
     for node in graph.nodes:
         calls[node.layer].append(node)
@@ -30,6 +32,8 @@ def fold_batch_norms(graph: Graph) -> None:
             for node, norm in zip(nodes, norms, strict=True):
                 node.norm, node.site = norm, node.site | norm.site
             folded.update(norms)
+    unfolded = {node.outputs[0]: BeforeNorm(node) for node in graph.nodes if node.norm in folded}
+    graph.ports = {member: Port(*substitute(list(port), unfolded)) for member, port in graph.ports.items()}
     graph.rewrite(lambda node: node.inputs[0] if node in folded else None)
 
 

@@ -10,11 +10,12 @@ from tfquant.graph import Check, quantizers_in, read_record, store_record, write
 from tfquant.graph.target import TARGETS
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike
-from tfquant.model import as_task
+from tfquant.model import hand_over
 from tfquant.ptq.calibration import TensorStatistics, calibrate_activations
 from tfquant.ptq.check import check_and_repair
 from tfquant.ptq.reading import batches_for, repeatable
 from tfquant.ptq.stages import calibrated, plan, round_weights, wrappers_in
+from tfquant.ptq.trainers import is_trainer, quantize_parts
 from tfquant.ptq.weights import calibrate_weights
 from tfquant.quiet import quiet
 from tfquant.recipe import RecipeLike, as_recipe
@@ -30,7 +31,7 @@ def quantize(
     steps: int | None = None,
     batch_size: int | None = None,
 ) -> keras.Model:
-    """Returns a quantized copy of `model`: an ordinary Keras model, ready to `fit`, save or export.
+    """Returns a quantized copy of `model`: a Keras model with the same names and methods, to `fit`, save or export.
 
     With data, the result is checked against `model`. The few tensors that ruin it, if any, are repaired.
 
@@ -44,11 +45,13 @@ def quantize(
         batch_size: Samples to run at once. The default depends on their size.
     """
     model, recipe = as_model(model), as_recipe(recipe)
+    if is_trainer(model):
+        return quantize_parts(model, data, recipe, functools.partial(quantize, steps=steps, batch_size=batch_size))
     example, data = example_for(model, data)
     columns, check = Columns(), Check()
     if data is None:
-        graph, quantized, _ = plan(model, recipe, example)
-        round_weights(quantized, {}, recipe)
+        graph, replayed, _ = plan(model, recipe, example)
+        round_weights(replayed.model, {}, recipe)
         TARGETS[recipe.target].meet_limits(graph)
     else:
         read = functools.partial(
@@ -56,11 +59,11 @@ def quantize(
         )
         with repeatable(read, data) as reader:
             attempt = functools.partial(calibrated, model, example, reader)
-            (graph, quantized, *_), check = check_and_repair(model, recipe, example, attempt)
+            (graph, replayed, *_), check = check_and_repair(model, recipe, example, attempt)
     graph.columns = columns.names
     write_record(graph, recipe, check)
     graph.warn_of_notes(f"Quantizing {model.name!r}", *check.notes)
-    return as_task(quantized, model)
+    return hand_over(model, replayed)
 
 
 @quiet()

@@ -87,7 +87,7 @@ def check_and_repair(
     shown = {name: error for name, y, error in named if is_float(y) and math.isfinite(error.sqnr)}
     sqnrs = {name: error.sqnr for name, error in shown.items()}
     kls = {name: error.kl for name, error in shown.items() if error.tokens}
-    return best, Check(fingerprint_of(best.model), sqnrs, kls, verdicts)
+    return best, Check(fingerprint_of(best.replayed.model), sqnrs, kls, verdicts)
 
 
 def _worst(errors: list[Error]) -> float:

@@ -69,12 +69,14 @@ def equalize(graph: Graph, seen: Mapping[Tensor, Channels]) -> None:
     """Equalizes each pair of wrapped layers with only ReLUs and pools between, where that lowers the noise."""
     # Scaling random weights would only change how the model learns from scratch.
     followers, free = _followers(graph), {node for node in rescalable(graph) if not node.is_untrained}
+    exposed = graph.exposed()
     for first in filter(free.__contains__, graph.nodes):
         between, second = [], followers.get(first)
         while second and _keeps_channels(second):
             between.append(second)
             second = followers.get(second)
-        if second and second in free and first.outputs[0] in seen:
+        is_hidden = exposed.isdisjoint(node.outputs[0] for node in (first, *between))
+        if second and second in free and is_hidden and first.outputs[0] in seen:
             _equalize_pair(graph, first, between, second, seen[first.outputs[0]])
 
 

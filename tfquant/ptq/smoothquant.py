@@ -30,7 +30,7 @@ def smooth(graph: Graph, seen: Mapping[Tensor, Channels], recipe: Recipe) -> Non
     """
     grids, readers, free = annotate(graph), graph.consumers(), rescalable(graph)
     producers = {y: node for node in graph.nodes for y in node.outputs}
-    calls = Counter(node.layer for node in graph.nodes)
+    calls, exposed = Counter(node.layer for node in graph.nodes), graph.exposed()
     if not TARGETS[recipe.target].has_float:  # The factors may need a float multiplication.
         return
 
@@ -41,6 +41,8 @@ def smooth(graph: Graph, seen: Mapping[Tensor, Channels], recipe: Recipe) -> Non
         producer, origins = producers.get(x), list(_origins(x, producers))
         is_static_input = not origins and not node.layer.precision.scaler
         if not free.issuperset(products) or any(_writes_integers(o, node, grids) for o in origins):
+            return
+        if node.outputs[0] in exposed:
             return
         if node.layer.fixed_range or node.layer.activation or (is_static_input and not recipe.repair):
             return
@@ -55,7 +57,8 @@ def smooth(graph: Graph, seen: Mapping[Tensor, Channels], recipe: Recipe) -> Non
         if is_static_input:
             text = f"repaired: its channels are rescaled in float before rounding, which gains {decibels:.0f} dB"
             graph.note(node.sources[-1], text)
-        if producer and readers[x] == [node] and calls[producer.layer] == 1 and _takes_gain(producer):
+        is_only_reader = readers[x] == [node] and x not in exposed
+        if producer and is_only_reader and calls[producer.layer] == 1 and _takes_gain(producer):
             scaled = producer
         else:
             node.args = (graph.add(Smoothing(dtype=x.dtype), x, of=next(filter(None, products)), part="smoothing"),)

@@ -8,11 +8,12 @@ import tensorflow as tf
 from tfquant import _internals
 from tfquant.formats import Float, Integer
 from tfquant.graph import Graph, Note
+from tfquant.graph.replaying import Replay, replay
 from tfquant.graph.rerunning import Rerunner, round_activation
 from tfquant.graph.rewriting import tied_layers
 from tfquant.graph.target import TARGETS
 from tfquant.layers import QuantizeWrapper
-from tfquant.model import QuantizedModel
+from tfquant.model import class_for
 from tfquant.passes import prepare
 from tfquant.placement import place_quantizers
 from tfquant.progress import progress
@@ -38,7 +39,7 @@ class Plan(NamedTuple):
     """A quantized model that has no ranges yet. Without data it has no preview."""
 
     graph: Graph
-    model: keras.Model
+    replayed: Replay
     preview: Preview | None
 
 
@@ -46,7 +47,7 @@ class Attempt(NamedTuple):
     """A calibrated model, and its outputs for each part of the preview."""
 
     graph: Graph
-    model: keras.Model
+    replayed: Replay
     preview: Preview
     outputs: list[list[tf.Tensor]]
     data_notes: list[Note]
@@ -62,20 +63,20 @@ def plan(model: keras.Model, recipe: Recipe, example: Any = None, read: Reader |
         smooth(graph, preview.channels if preview else {}, recipe)
     if preview and recipe.equalize:
         equalize(graph, preview.channels)
-    quantized = graph.to_model(QuantizedModel)
+    replayed = replay(graph, class_for(model))
     graph.drop_idle_layers()
-    return Plan(graph, quantized, preview)
+    return Plan(graph, replayed, preview)
 
 
 def calibrated(model: keras.Model, example: Any, read: Reader, recipe: Recipe) -> Attempt:
     """All the stages, from the float model to one that is ready but for its check."""
-    graph, quantized, preview = plan(model, recipe, example, read)
+    graph, replayed, preview = plan(model, recipe, example, read)
     assert preview
     moments, target = moments_for(graph), TARGETS[recipe.target]
     earlier = len(graph.notes)
     calibrate_activations(graph, read(graph.inputs), moments, target)
     data_notes = graph.notes[earlier:]
-    round_weights(quantized, moments, recipe)
+    round_weights(replayed.model, moments, recipe)
     outputs = correct_biases(graph, preview) if recipe.correct_bias else None
     if target.breaks_limits(graph):
         target.meet_limits(graph)
@@ -83,7 +84,7 @@ def calibrated(model: keras.Model, example: Any, read: Reader, recipe: Recipe) -
     rerun = Rerunner(round_activation)
     first = outputs or graph.run(preview.parts[0], rerun)
     others = [graph.run(part, rerun) for part in preview.parts[1:]]
-    return Attempt(graph, quantized, preview, [first, *others], data_notes)
+    return Attempt(graph, replayed, preview, [first, *others], data_notes)
 
 
 def moments_for(graph: Graph) -> dict[QuantizeWrapper, Moments]:

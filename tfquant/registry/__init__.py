@@ -10,7 +10,9 @@ from tfquant.registry.config import (
     config_for,
     register,
     registered_class,
+    values_of,
     weights_of,
+    with_lora,
 )
 
 register_builtins()

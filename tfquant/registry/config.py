@@ -96,10 +96,8 @@ def config_for(layer: keras.Layer) -> QuantizeConfig:
     cls = registered_class(layer)
     if cls is None:
         return _UNKNOWN
-    if layer.quantization_mode or getattr(layer, "lora_enabled", False):
-        return QuantizeConfig(
-            output="float", reason="it uses LoRA or Keras's own quantization; start from plain weights"
-        )
+    if layer.quantization_mode:
+        return QuantizeConfig(output="float", reason="it uses Keras's own quantization; start from plain weights")
     source = REGISTRY.get(cls) or UNEXPORTED[cls.__name__]
     config = source if isinstance(source, QuantizeConfig) else source(layer)
     if computes_as(layer, cls) or config.output == "float":
@@ -113,6 +111,21 @@ def weights_of(layer: keras.Layer) -> list[Weight]:
     return list({id(weight.variable): weight for weight in _weights(layer, "")}.values())
 
 
+def values_of(layer: keras.Layer) -> list[Any]:
+    """What the layer computes with in place of each of its `weights_of`: that, plus any LoRA adapters."""
+    merged = {
+        id(_internals.before_lora(inner, name)): getattr(inner, name)
+        for inner in with_lora(layer)
+        for name in config_for(inner).weights
+    }
+    return [merged.get(id(weight.variable), weight.variable) for weight in weights_of(layer)]
+
+
+def with_lora(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer and those inside it, as far as they have adapters."""
+    return [inner for inner in _internals.all_layers(layer) if getattr(inner, "lora_enabled", False)]
+
+
 def bias_of(layer: keras.Layer) -> keras.Variable | None:
     """The variable that the layer's config names as its bias, if it has one."""
     name = config_for(layer).bias
@@ -121,7 +134,7 @@ def bias_of(layer: keras.Layer) -> keras.Variable | None:
 
 def _weights(layer: keras.Layer, prefix: str) -> Iterator[Weight]:
     for name, axes in config_for(layer).weights.items():
-        variable = getattr(layer, name, None)
+        variable = _internals.before_lora(layer, name)
         if not isinstance(variable, keras.Variable):
             raise TfquantError(f"Layer {layer.name!r} has no variable {name!r}. Correct its QuantizeConfig's weights.")
         yield Weight(prefix + name, variable, axes)

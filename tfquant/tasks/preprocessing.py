@@ -57,7 +57,10 @@ def fit_options(model: object, *args: Any, **kwargs: Any) -> dict[str, Any]:
 
 
 class Preprocessing:
-    """Makes a model's `fit`, `evaluate` and `predict` take raw data. It needs a `preprocessor`, which may be None."""
+    """Makes a model's `fit`, `evaluate` and `predict` take raw data. It needs a `preprocessor`, which may be None.
+
+    It goes on to Keras's own methods, past those of a KerasHub task, which would preprocess again.
+    """
 
     def preprocess_samples(self, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
         element = pack_x_y_sample_weight(x, y, sample_weight)
@@ -81,23 +84,28 @@ class Preprocessing:
         if preprocessor_of(self) is not None and not any(option.startswith("_") for option in kwargs):
             data = pack_x_y_sample_weight(x, y, kwargs.pop("sample_weight", None))
             x, y, batch_size = preprocessed(self, data, batch_size), None, None
-        return super().evaluate(x, y, batch_size, *args, **kwargs)  # type: ignore[misc]
+        return keras.Model.evaluate(self, x, y, batch_size, *args, **kwargs)
 
     def predict(self, x: Data, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
         if preprocessor_of(self) is not None:
             x, batch_size = preprocessed(self, x, batch_size), None
-        return super().predict(x, batch_size, *args, **kwargs)  # type: ignore[misc]
+        return keras.Model.predict(self, x, batch_size, *args, **kwargs)
+
+    def predict_step(self, data: Any) -> Any:
+        """A task's own step expects the bare inputs, and a `PyDataset` gives them in a tuple."""
+        is_wrapped = isinstance(data, tuple) and len(data) == 1
+        return super().predict_step(data[0] if is_wrapped else data)  # type: ignore[misc]
 
     def train_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None, **kwargs: Any) -> Any:
         batch = unpack_x_y_sample_weight(self.preprocess_samples(x, y, sample_weight))
-        return super().train_on_batch(*batch, **kwargs)  # type: ignore[misc]
+        return keras.Model.train_on_batch(self, *batch, **kwargs)
 
     def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None, **kwargs: Any) -> Any:
         batch = unpack_x_y_sample_weight(self.preprocess_samples(x, y, sample_weight))
-        return super().test_on_batch(*batch, **kwargs)  # type: ignore[misc]
+        return keras.Model.test_on_batch(self, *batch, **kwargs)
 
     def predict_on_batch(self, x: Any) -> Any:
-        return super().predict_on_batch(unpack_x_y_sample_weight(self.preprocess_samples(x))[0])  # type: ignore[misc]
+        return keras.Model.predict_on_batch(self, unpack_x_y_sample_weight(self.preprocess_samples(x))[0])
 
 
 class _ConvertedChunks(Chunks):

@@ -1,4 +1,5 @@
 """From a Keras model to a flat graph: copying it, and opening its blocks."""
 
 from tfquant.tracing.copying import Copier
-from tfquant.tracing.trace import example_for, trace, trace_quantized
+from tfquant.tracing.inputs import example_for
+from tfquant.tracing.trace import trace, trace_quantized

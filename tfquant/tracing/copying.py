@@ -15,8 +15,8 @@ class Copier:
     It goes by attributes and not by `get_config`, which custom layers often lack and which unties weights.
     """
 
-    def __init__(self, *, float32: bool = False) -> None:
-        self._float32 = float32
+    def __init__(self, *, float32: bool = False, merge_lora: bool = False) -> None:
+        self._float32, self._merge_lora = float32, merge_lora
         self._copies: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, value: Any) -> Any:
@@ -32,7 +32,7 @@ class Copier:
             generator = keras.random.SeedGenerator.from_config(value.get_config())
             generator.state.assign(value.state.numpy())
             return self._remember(value, generator)
-        if isinstance(value, keras.metrics.Metric):
+        if isinstance(value, keras.metrics.Metric | keras.Optimizer):
             return self._remember(value, type(value).from_config(value.get_config()))
         if isinstance(value, types.MethodType) and isinstance(value.__self__, keras.Layer):
             return types.MethodType(value.__func__, self(value.__self__))
@@ -46,12 +46,35 @@ class Copier:
             return tuple(map(self, value))
         return value
 
+    def replace(self, original: keras.Layer, replacement: keras.Layer) -> None:
+        """Has later copies hold `replacement` wherever their originals hold `original`."""
+        self._remember(original, replacement)
+
+    def original(self, value: Any) -> Any:
+        """What this is a copy of, or else the value itself."""
+        return self._copies.get(id(value), (value,))[0]
+
+    def copy_of(self, value: Any) -> Any:
+        """None if none has been made."""
+        return self._copies.get(id(value), (None, None))[1]
+
     def _layer(self, layer: keras.Layer) -> keras.Layer:
         if isinstance(layer, keras.Sequential | keras.Function):
-            return self._remember(layer, keras.models.clone_model(layer, clone_function=self._operation))
+            return self._model(layer)
         copy = self._remember(layer, _internals.blank_layer(layer))
         with keras.name_scope(layer.name):
             _internals.fill_layer(copy, layer, self)
+        if self._merge_lora and getattr(copy, "lora_enabled", False):
+            _internals.merge_lora(copy)
+        return copy
+
+    def _model(self, model: keras.Model) -> keras.Model:
+        copy = self._remember(model, keras.models.clone_model(model, clone_function=self._operation))
+        copy.activity_regularizer = model.activity_regularizer
+        if type(copy) is not type(model):  # A subclass that builds its graph in `__init__`.
+            copy.__class__ = type(model)
+            for name, value in _internals.own_attributes(model).items():
+                setattr(copy, name, self(value))
         return copy
 
     def _operation(self, operation: keras.Operation) -> keras.Operation:
@@ -67,10 +90,11 @@ def _variable(variable: keras.Variable) -> keras.Variable:
     copy = keras.Variable(
         variable.numpy(),
         dtype=variable.dtype,
-        trainable=variable.trainable,
+        trainable=variable.value.trainable,  # Or a tape would not watch a frozen one once it is thawed.
         autocast=_internals.autocasts(variable),
         aggregation=variable.aggregation,
         name=variable.name,
     )
+    copy.trainable = variable.trainable
     copy.regularizer, copy.constraint = variable.regularizer, variable.constraint
     return copy

@@ -5,8 +5,8 @@ between those are gathered into `Fragment` layers.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -18,8 +18,7 @@ from tfquant.graph.equations import Equation
 from tfquant.graph.graph import Tensor
 from tfquant.graph.rewriting import training_options
 from tfquant.layers.fragment import ELEMENTWISE, MOVES, run_operation
-from tfquant.registry import weights_of
-from tfquant.tracing.fragments import Fragments, arguments_of, is_matrix, operands, source_of
+from tfquant.tracing.fragments import Fragments, arguments_of, operands, source_of
 from tfquant.tracing.recording import Call, Opaque, Recording, graph_tensors
 
 _PRODUCTS = ("MatMul", "BatchMatMulV2", "Einsum")
@@ -35,6 +34,11 @@ class Opened(NamedTuple):
     calls: list[Call]
     outputs: list[Tensor]
     notes: tuple[str, ...] = ()
+    nesting: Any = None
+    """The outputs' structure."""
+    losses: Sequence[Tensor] = ()
+    when: str = "always"
+    """When the losses count, as `AddLoss` takes it."""
 
 
 class _Curve(NamedTuple):
@@ -47,12 +51,6 @@ class _Curve(NamedTuple):
 def lift(block: keras.Layer, recording: Recording, made: dict[object, keras.Layer]) -> Opened:
     """`made` holds the new layers that have weights, so that a block which is called twice stays shared."""
     fragments = Fragments(block, recording, made)
-    if recording.adds_loss:
-        # A mixture of experts adds a loss to balance them, and would otherwise keep most of its weights in float.
-        known = {id(weight.variable) for weight in weights_of(block)}
-        if not any(is_matrix(variable) and id(variable) not in known for variable in block.weights):
-            raise Opaque("it calls add_loss")
-        fragments.notes.append("its add_loss is not carried over, so fit trains without that loss")
     lifter = _Lifter(block, recording, fragments)
     for operation in lifter.needed():
         if "Random" in operation.type:
@@ -71,7 +69,7 @@ def lift(block: keras.Layer, recording: Recording, made: dict[object, keras.Laye
     calls = {id(call): call for operation in lifter.needed() if (call := recording.calls.get(operation))}
     lifted = [Call(call.operation, *keras.tree.map_structure(symbol, call[1:])) for call in calls.values()]
     inputs, outputs = (list(map(symbol, tensors)) for tensors in (recording.inputs, recording.outputs))
-    return Opened(inputs, lifted, outputs, tuple(fragments.notes))
+    return Opened(inputs, lifted, outputs, tuple(fragments.notes), recording.nesting)
 
 
 class _Lifter:

@@ -17,7 +17,7 @@ from tfquant.graph.graph import Tensor, substitute, tensors_in
 from tfquant.layers import Operation
 from tfquant.metrics import Gap
 from tfquant.tracing.lifting import Opened, lift
-from tfquant.tracing.recording import Call, Masks, Opaque, graph_tensors, record
+from tfquant.tracing.recording import Call, Masks, Opaque, Recording, graph_tensors, nesting_of, record
 
 # In dB. Lifting may sum in another order, and 16-bit floats are good for little more than this.
 _SAME, _SAME_IN_16_BITS = 70, 25
@@ -35,7 +35,7 @@ def open_symbolically(layer: keras.Layer, args: tuple, kwargs: dict[str, Any]) -
     passes_training = "training" in inspect.signature(layer.call).parameters
 
     def trace(mode: dict[str, Any]) -> Opened:
-        return calls_in(_trace(layer, args, (mode if passes_training else {}) | kwargs))
+        return _trace(layer, args, (mode if passes_training else {}) | kwargs)
 
     opened = _in_both_modes(trace)
     _check_outputs(layer, opened, args, kwargs, {})
@@ -46,14 +46,40 @@ def open_by_recording(
     layer: keras.Layer, args: tuple, kwargs: dict[str, Any], masks: Masks, made: dict[object, keras.Layer]
 ) -> Opened:
     """Runs the layer in a TensorFlow graph, and lifts that back to Keras."""
-    opened = _in_both_modes(lambda mode: lift(layer, record(layer, args, mode | kwargs, masks), made))
+    adds_loss = {}
+
+    def trace(mode: dict[str, Any]) -> Opened:
+        recording = record(layer, args, mode | kwargs, masks)
+        adds_loss[mode["training"]] = bool(recording.losses)
+        return lift(layer, recording, made)
+
+    opened = _in_both_modes(trace)
+    if adds_loss[True]:
+        recording = record(layer, args, {"training": True} | kwargs, masks)
+        opened = _with_losses(opened, layer, recording, made)._replace(
+            when="always" if adds_loss[False] else "training"
+        )
     _check_outputs(layer, opened, args, kwargs, masks)
     return opened
 
 
+def _with_losses(opened: Opened, layer: keras.Layer, recording: Recording, made: dict[object, keras.Layer]) -> Opened:
+    """Lifts the layer again, with the losses of its `recording` in training as further outputs."""
+    count = len(recording.outputs)
+    recording.outputs += recording.losses
+    whole = lift(layer, recording, made)
+    has_own_mode = {id(call.operation) for call in opened.calls if "training" in call.kwargs}
+    calls = [
+        call if id(call.operation) in has_own_mode else call._replace(kwargs=_without_training(call.kwargs))
+        for call in whole.calls
+    ]
+    return whole._replace(calls=calls, outputs=whole.outputs[:count], losses=whole.outputs[count:])
+
+
 def calls_in(model: keras.Function) -> Opened:
     """The calls of a Functional model, in running order."""
-    return Opened(model.inputs, [Call(*call) for call in _internals.calls_of(model)], model.outputs)
+    calls = [Call(*call) for call in _internals.calls_of(model)]
+    return Opened(model.inputs, calls, model.outputs, nesting=nesting_of(_internals.interface_of(model)[1]))
 
 
 def _in_both_modes(trace: Callable[[dict[str, Any]], Opened]) -> Opened:
@@ -79,7 +105,7 @@ def _in_both_modes(trace: Callable[[dict[str, Any]], Opened]) -> Opened:
     return inference._replace(calls=calls, notes=training.notes)
 
 
-def _trace(layer: keras.Layer, args: tuple, kwargs: dict[str, Any]) -> keras.Model:
+def _trace(layer: keras.Layer, args: tuple, kwargs: dict[str, Any]) -> Opened:
     inputs = {x: keras.Input(batch_shape=x.shape, dtype=x.dtype) for x in dict.fromkeys(tensors_in([args, kwargs]))}
     with _internals.Substitution([]) as scope:
         results = layer.call(*substitute(args, inputs), **substitute(kwargs, inputs))
@@ -89,7 +115,7 @@ def _trace(layer: keras.Layer, args: tuple, kwargs: dict[str, Any]) -> keras.Mod
         raise Opaque("it reads the weights of another layer")
     if scope.losses:
         raise Opaque("it calls add_loss")
-    return model
+    return calls_in(model)._replace(nesting=nesting_of(results))
 
 
 def _describe(opened: Opened, other: Opened) -> list[object]:

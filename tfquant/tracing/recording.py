@@ -46,7 +46,10 @@ class Recording:
     outputs: list[tf.Tensor] = field(default_factory=list)
     calls: dict[tf.Operation, Call] = field(default_factory=dict)
     """By the operations that stand for their outputs."""
-    adds_loss: bool = False
+    losses: list[tf.Tensor] = field(default_factory=list)
+    """Those that the layer adds itself."""
+    nesting: Any = None
+    """The outputs' structure."""
 
     def add(self, layer: keras.Layer, args: tuple, kwargs: dict[str, Any], results: Any) -> Any:
         """Notes a call. Returns its results as new tensors, which carry no masks."""
@@ -77,7 +80,7 @@ def record(layer: keras.Layer, args: tuple, kwargs: dict[str, Any], masks: Masks
         with keras.StatelessScope(values, collect_losses=True) as scope, _noting_calls(layer, recording, scope.losses):
             results = layer(*substitute(args, given), **substitute(kwargs, given))
         recording.outputs = [recording.put_mask(y) for y in graph_tensors(results)]
-    recording.adds_loss = bool(scope.losses)
+    recording.losses, recording.nesting = list(scope.losses), nesting_of(results)
     if any(scope.get_current_value(variable) is not x for variable, x in values if id(variable) in own):
         raise Opaque("it updates its weights")
     return recording
@@ -101,6 +104,11 @@ def inlined_functions() -> Iterator[None]:
         yield
     finally:
         tf.config.run_functions_eagerly(before)
+
+
+def nesting_of(results: Any) -> Any:
+    """The same structure, with zeros."""
+    return keras.tree.map_structure(lambda _: 0, results)
 
 
 def graph_tensors(structure: Any) -> list[tf.Tensor]:

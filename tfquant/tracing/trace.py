@@ -8,19 +8,20 @@ import keras
 import tensorflow as tf
 
 from tfquant import _internals
-from tfquant.data import peek
 from tfquant.errors import TfquantError
 from tfquant.graph import Annotations, Record, annotate, read_record
-from tfquant.graph.graph import RENAMED, Graph, Node, Tensor, is_float, like, site_of, substitute, tensors_in
+from tfquant.graph.graph import RENAMED, Graph, Loss, Node, Tensor, is_float, like, site_of, substitute, tensors_in
+from tfquant.graph.members import Member
 from tfquant.layers import Operation, Regroup
+from tfquant.layers.losses import AddLoss
 from tfquant.layers.masks import PutMask
 from tfquant.recipe import Site
 from tfquant.registry import computes_as, config_for, registered_class
-from tfquant.streaming.carry import state_variables
-from tfquant.tasks import preprocessed
 from tfquant.tracing.copying import Copier
 from tfquant.tracing.fragments import is_matrix
+from tfquant.tracing.inputs import inputs_for, named_like
 from tfquant.tracing.lifting import Opened
+from tfquant.tracing.members import finish_members, port_for, register_members
 from tfquant.tracing.opening import calls_in, open_by_recording, open_symbolically
 from tfquant.tracing.recording import Opaque, output_masks
 
@@ -38,14 +39,16 @@ def trace(model: keras.Model, example: Any = None, *, copier: Copier | None = No
     it holds the model's own layers and must not be replayed. `example` is a batch, for a model that does not
     declare its inputs.
     """
-    functional = _internals.functional_of(model)
+    functional, original = _internals.functional_of(model), model
     if functional is not None:
         inputs, outputs = _internals.interface_of(functional)
-        graph = Graph(model.name, keras.tree.map_structure(_named_like, inputs))
+        graph = Graph(model.name, keras.tree.map_structure(named_like, inputs))
         names = list(functional.output_names)
-        graph.names.update({layer.name: (copier or _same)(layer) for layer in functional.layers if _is_leaf(layer)})
+        graph.names.update(
+            {layer.name: (copier or _same)(layer) for layer in _internals.flat_layers(functional) if _is_leaf(layer)}
+        )
     else:
-        graph = Graph(model.name, _inputs_for(model, example))
+        graph = Graph(model.name, inputs_for(model, example))
         model = (copier or _same)(model)
         outputs = model(graph.inputs)
         names = list(outputs) if isinstance(outputs, dict) else []
@@ -54,7 +57,9 @@ def trace(model: keras.Model, example: Any = None, *, copier: Copier | None = No
     graph.names.update({tensor.name: tensor for tensor in graph.flat_inputs})
 
     tracer = _Tracer(graph, copier, bool(copier) and any(map(_makes_masks, _internals.all_layers(model))))
-    scope = _Scope("", Site(), is_opened=functional is not None and _makes_its_layers(model))
+    if copier:
+        register_members(graph, original)
+    scope = _Scope("", Site(), is_opened=functional is not None and _makes_its_layers(model), member=graph.root)
     if functional is not None:
         results = tracer.inline(calls_in(functional), graph.flat_inputs, scope)
     else:
@@ -63,7 +68,10 @@ def trace(model: keras.Model, example: Any = None, *, copier: Copier | None = No
     graph.output_names = [
         name if name not in names[:index] else graph.claim(object(), name) for index, name in enumerate(names)
     ]
+    if copier:
+        finish_members(graph, original, copier, tracer.top_level)
     graph.drop_idle_layers()
+    _set_losses_aside(graph)
     return graph
 
 
@@ -71,12 +79,6 @@ def trace_quantized(model: keras.Model, example: Any = None) -> tuple[Annotation
     """The annotated graph of a quantized model's own layers, and what the model remembers."""
     record = read_record(model)
     return annotate(record.restore(trace(model, example))), record
-
-
-def example_for(model: keras.Model, data: Any) -> tuple[Any, Any]:
-    """A batch, if the model needs one to know its inputs, and the data as its `call` takes it, with nothing used up."""
-    data = preprocessed(model, data)
-    return (None, data) if data is None or _internals.functional_of(model) else peek(data)
 
 
 @dataclass(frozen=True)
@@ -89,13 +91,15 @@ class _Scope:
     depth: int = 0
     is_opened: bool = False
     """Whether this is inside a block or a model that makes its own layers, so that files need not name them."""
+    member: Member | None = None
 
     def enter(self, layer: keras.Layer, kwargs: dict[str, Any]) -> "_Scope":
         if self.depth >= MAX_NESTING:
             raise TfquantError(f"Models are nested more than {MAX_NESTING} deep at {layer.name!r}. Flatten them.")
         name = f"{self.name}_{layer.name}".lstrip("_")
         site = self.site | site_of(layer, layer.name)
-        return _Scope(name, site, kwargs.get("training"), self.depth + 1, self.is_opened or _makes_its_layers(layer))
+        is_opened = self.is_opened or _makes_its_layers(layer)
+        return _Scope(name, site, kwargs.get("training"), self.depth + 1, is_opened, self.member)
 
 
 @dataclass
@@ -107,6 +111,10 @@ class _Tracer:
     masks: dict[Tensor, tf.TensorSpec] = field(default_factory=dict)
     made: dict[object, keras.Layer] = field(default_factory=dict)
     opened_classes: set[type] = field(default_factory=set)
+    top_level: dict[Tensor, Tensor] = field(default_factory=dict)
+    """The graph's tensor for each of a Functional model's own."""
+    nesting: Any = None
+    """The structure of the outputs of the block that was opened last."""
 
     def inline(self, opened: Opened, inputs: list[Tensor], scope: _Scope) -> list[Tensor]:
         values = dict(zip(opened.inputs, inputs, strict=True))
@@ -115,7 +123,13 @@ class _Tracer:
             if not isinstance(operation, keras.Layer):
                 operation, args, kwargs = _as_layer(operation, args, kwargs)
             values.update(zip(outputs, self.call(operation, args, kwargs, outputs, scope), strict=True))
-        return [values[tensor] for tensor in opened.outputs]
+        results, self.nesting = [values[tensor] for tensor in opened.outputs], opened.nesting
+        if opened.losses:
+            terms = [values[tensor] for tensor in opened.losses]
+            self.graph.losses.append(Loss(results, terms, opened.when))
+        if not scope.depth:
+            self.top_level = values
+        return results
 
     def call(
         self, layer: keras.Layer, args: tuple, kwargs: dict[str, Any], outputs: list[Tensor], scope: _Scope
@@ -127,17 +141,34 @@ class _Tracer:
         if scope.training is not None and _takes(layer, "training"):
             kwargs.setdefault("training", scope.training)
 
-        if layer.activity_regularizer is None:
-            functional = _internals.functional_of(layer)
-            if functional is not None and (inputs := _match_inputs(functional, args, kwargs)):
-                return self.inline(calls_in(functional), inputs, scope.enter(layer, kwargs))
-            if self.copier and (results := self._open(self.copier(layer), args, kwargs, outputs, scope)):
-                return results
+        member = self.graph.members.get(id(self.copier.original(layer))) if self.copier else None
+        scope = replace(scope, member=member or scope.member)
+        results, nesting = self._inside(layer, args, kwargs, outputs, scope), self.nesting
+        if results is None:
+            results, nesting = self._whole(layer, args, kwargs, outputs, scope), None
+        elif layer.activity_regularizer:
+            self.graph.losses += [Loss([y], [], regularizer=layer.activity_regularizer) for y in results]
+        if member:
+            self.graph.ports.setdefault(member, port_for(args, kwargs, results, nesting))
+        return results
+
+    def _inside(
+        self, layer: keras.Layer, args: tuple, kwargs: dict[str, Any], outputs: list[Tensor], scope: _Scope
+    ) -> list[Tensor] | None:
+        """Adds the calls that the layer makes, if it can be opened."""
+        functional = _internals.functional_of(layer)
+        if functional is not None and (inputs := _match_inputs(functional, args, kwargs)):
+            return self.inline(calls_in(functional), inputs, scope.enter(layer, kwargs))
+        return self._open(self.copier(layer), args, kwargs, outputs, scope) if self.copier else None
+
+    def _whole(
+        self, layer: keras.Layer, args: tuple, kwargs: dict[str, Any], outputs: list[Tensor], scope: _Scope
+    ) -> list[Tensor]:
         copy = (self.copier or _same)(layer)
         wish = layer.name if self.copier else layer.name.removesuffix(RENAMED)
         name = self.graph.claim(copy, wish, f"{scope.name}_{wish}".lstrip("_")) if self.copier else wish
         site = scope.site | site_of(layer, wish, name) | _site_inside(layer)
-        node = Node(copy, name, args, kwargs, [like(y) for y in outputs], site)
+        node = Node(copy, name, args, kwargs, [like(y) for y in outputs], site, member=scope.member)
         self.graph.nodes.append(node)
         if self.copier and (self.masked or self.masks or isinstance(layer, PutMask)):
             found = zip(node.outputs, output_masks(copy, args, kwargs, self.masks), strict=False)
@@ -182,12 +213,33 @@ class _Tracer:
         """Runs the inner layer once, with time merged into the batch."""
         if None in (*x.shape[2:], *y.shape[2:]) or (x in self.masks and _takes(layer.layer, "mask")):
             return None
-        whole = Node(layer, self.graph.claim(layer, layer.name, scope.name), (), {}, [], scope.site)
+        whole = Node(
+            layer, self.graph.claim(layer, layer.name, scope.name), (), {}, [], scope.site, member=scope.member
+        )
         merged = self.graph.add(Regroup(0, (-1, *x.shape[2:])), x, x, of=whole, part="merge")
         (result,) = self.call(layer.layer, (merged,), {}, [keras.KerasTensor((None, *y.shape[2:]), y.dtype)], scope)
         y = self.graph.add(Regroup(2, y.shape[2:], keep_mask=True), result, x, of=whole)
         self.masks |= {y: self.masks[x]} if x in self.masks else {}
+        self.nesting = None
         return [y]
+
+
+def _set_losses_aside(graph: Graph) -> None:
+    """Takes out of the graph what only losses need. What has weights stays, and is quantized like the rest."""
+    if any(isinstance(node.layer, AddLoss) for node in graph.nodes):  # The trace of a quantized model is for inference.
+        graph.rewrite(lambda node: node.inputs[0] if isinstance(node.layer, AddLoss) else None)
+        graph.nodes = graph.needed_for(graph.flat_outputs)
+    needed = {y for node in graph.needed_for(graph.flat_outputs) for y in node.outputs} | set(graph.flat_inputs)
+    for member, port in graph.ports.items():
+        # Training code may read an output of a nested model that `call` ignores, such as a variance.
+        results = tensors_in(port.outputs)
+        if member.is_model and not needed.issuperset(results):
+            graph.losses.append(Loss(results, [y for y in results if y not in needed], "never"))
+    if graph.losses:
+        weighted = [y for node in graph.nodes if node.layer.weights for y in node.outputs]
+        kept = set(graph.needed_for([*graph.flat_outputs, *weighted]))
+        graph.loss_nodes = [node for node in graph.nodes if node not in kept]
+        graph.nodes = [node for node in graph.nodes if node in kept]
 
 
 def _as_layer(operation: keras.Operation, args: tuple, kwargs: dict[str, Any]) -> tuple[keras.Layer, tuple, dict]:
@@ -215,30 +267,6 @@ def _match_inputs(model: keras.Function, args: tuple, kwargs: dict[str, Any]) ->
     pairs = zip(inputs, model.inputs, strict=True)
     fits = all(x.ndim == y.ndim and (x.dtype == y.dtype or (is_float(x) and is_float(y))) for x, y in pairs)
     return inputs if fits else None
-
-
-def _inputs_for(model: keras.Model, example: Any) -> Any:
-    """Symbolic inputs for a subclassed or unbuilt model, like the example or like the model's first call."""
-    if example is None:
-        shapes = (model.get_build_config() or {}).get("input_shape")
-        if shapes is None:
-            raise TfquantError(f"The input shape of {model.name!r} is unknown. Pass data, or call the model once.")
-        example = keras.tree.map_shape_structure(keras.KerasTensor, shapes)
-    inputs, streams = [], next((state.shape[0] for state in state_variables(model)), None)
-    for index, (path, x) in enumerate(keras.tree.flatten_with_path(example)):
-        dtype = keras.backend.standardize_dtype(x.dtype)
-        name = path[-1] if path and isinstance(path[-1], str) else f"input_{index}"
-        inputs.append(
-            keras.Input(x.shape[1:], streams, "float32" if dtype in ("float64", "uint8") else dtype, name=name)
-        )
-    return keras.tree.pack_sequence_as(example, inputs)
-
-
-def _named_like(tensor: Tensor) -> Tensor:
-    """An unnamed input's tensor has a name of its own, which no summary shows."""
-    source = _internals.origin(tensor)[0]
-    name = source.name if isinstance(source, keras.layers.InputLayer) else tensor.name
-    return keras.KerasTensor(tensor.shape, tensor.dtype, name=name)
 
 
 def _makes_its_layers(model: keras.Layer) -> bool:

@@ -11,6 +11,7 @@ from tfquant.errors import TfquantError, check_choice
 from tfquant.exporting import export
 from tfquant.files import as_path, draft_beside, replacing
 from tfquant.graph import Tensor, quantizers_in
+from tfquant.graph.replaying import to_model
 from tfquant.graph.sites import downstream
 from tfquant.layers import QuantizeWrapper
 from tfquant.model import save_model
@@ -66,7 +67,7 @@ def without_relu6(model: keras.Model, example: Any) -> keras.Model:
             layer.activation = keras.activations.relu
         elif activation_of(layer) == "relu6":
             layer.max_value = None
-    return graph.to_model()
+    return to_model(graph)
 
 
 def layers_between(model: keras.Model, example: Any, first: list[str], last: list[str]) -> list[str] | None:

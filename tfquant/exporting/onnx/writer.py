@@ -143,7 +143,9 @@ def rename(model: ir.Model, title: str, layer_of: Callable[..., str | None]) -> 
     graph = model.graph
     layers: dict[ir.Value | None, str] = {}
     for index, node in enumerate(graph):
-        layer = layer_of(*names_of(node)) or next((layers[x] for x in node.inputs if x in layers), "")
+        inherited = next((layers[x] for x in node.inputs if x in layers), "")
+        # tf2onnx gives a resize a name of its own, but the call's result is still the layer's.
+        layer = layer_of(*names_of(node)) or (node.op_type == "Resize" and _layer_after(node, layer_of)) or inherited
         layers.update(dict.fromkeys(node.outputs, layer))
         job = SCALING if SCALING in (node.name or "") else node.op_type
         node.name = "" if node.op_type in (Q, DQ) else f"{layer or graph.inputs[0].name}/{job}_{index}"
@@ -154,3 +156,11 @@ def rename(model: ir.Model, title: str, layer_of: Callable[..., str | None]) -> 
         if x.name and not x.is_graph_output():
             x.name = next(free)
     graph.name = title
+
+
+def _layer_after(node: ir.Node, layer_of: Callable[..., str | None]) -> str | None:
+    """That of the next node which has one."""
+    reader = next(iter(node.successors()), None)
+    if reader is None:
+        return None
+    return layer_of(*names_of(reader)) or _layer_after(reader, layer_of)

@@ -13,6 +13,7 @@ from tfquant.errors import TfquantError
 from tfquant.formats.shapes import reduce_blocks
 from tfquant.graph import Graph, Node, Tensor, annotate, is_float, write_record
 from tfquant.graph.graph import like
+from tfquant.graph.replaying import to_model
 from tfquant.layers import Quantizer, QuantizeWrapper, grid_for_range
 from tfquant.loading.keras2.convert import Conversion
 from tfquant.loading.tfmot.check import check_against_tfmot
@@ -66,7 +67,7 @@ def convert_tfmot(old: Any, objects: dict[str, Any]) -> keras.Model:
         reader.layer: marks[node] for node, reader in graph.followers().items() if node in marks
     }
     graph.rewrite(lambda node: node.inputs[0] if node in marks else None)
-    quantized = graph.to_model(QuantizedModel)
+    quantized = to_model(graph, QuantizedModel)
 
     for quantizer, mark in quantizers.items():
         quantizer.set_grid(mark.range.scale.item(), mark.range.zero_point.item())
