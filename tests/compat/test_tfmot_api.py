@@ -80,7 +80,7 @@ def test_only_annotated_layers_are_quantized():
     annotated = keras.models.clone_model(base, clone_function=lambda x: annotate(x) if x.name == "second" else x)
     np.testing.assert_array_equal(annotated(X), base(X))
     quantized = api.quantize_apply(annotated)
-    assert [layer.name for layer in quantized.layers if isinstance(layer, tfquant.QuantizeWrapper)] == ["second"]
+    assert [layer.name for layer in quantized.operations if isinstance(layer, tfquant.QuantizeWrapper)] == ["second"]
     assert formats(quantized) == {"first": "uint8", "second_relu": "uint8"}
     np.testing.assert_array_equal(quantized.get_layer("second").layer.kernel, stack[1].kernel)
 
@@ -199,7 +199,7 @@ def test_input_and_output_ranges_can_be_fixed_or_removed(tmp_path):
 
     tfmot.remove_input_range(quantized).save(tmp_path / "open.keras")
     unrounded = tfquant.load(tmp_path / "open.keras")
-    assert len(unrounded.layers) == len(quantized.layers) - 1
+    assert len(unrounded.operations) == len(quantized.operations) - 1
     assert read_record(unrounded).recipe == read_record(fixed).recipe == read_record(quantized).recipe
     np.testing.assert_allclose(unrounded(x), before, atol=0.2)
     np.testing.assert_array_equal(quantized(x), before)

@@ -50,7 +50,7 @@ def accuracy(model, images, labels):
 
 
 def wrapped(model):
-    return [layer.layer.name for layer in model.layers if isinstance(layer, QuantizeWrapper) and layer.weight_precision]
+    return [layer.layer.name for layer in model.operations if isinstance(layer, QuantizeWrapper) and layer.weight_precision]
 
 
 def has_dropout(model):
@@ -91,7 +91,7 @@ def test_tutorial_qat(tutorial):
     assert has_dropout(qat) and sqnr(model(images), qat(images)) > 25
     qat.compile(keras.optimizers.Adam(1e-3), LOSS)
     qat.fit(images, labels, epochs=3, verbose=0)
-    assert all(layer.log_gain.numpy() for layer in qat.layers if isinstance(layer, Quantizer))
+    assert all(layer.log_gain.numpy() for layer in qat.operations if isinstance(layer, Quantizer))
     deployed = quantizer.get_deploy_model(qat, output_format="h5")
     assert not has_dropout(deployed) and accuracy(deployed, images, labels) > 0.95
     assert not any(q.trainable for q in quantizers_in(deployed)) and all(q.trainable for q in quantizers_in(qat))

@@ -135,10 +135,15 @@ def test_what_cannot_freeze_is_named(tmp_path):
     sample = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), output_shape=lambda shape: shape, name="sample")
     with pytest.raises(TfquantError, match="sample draws random numbers"):
         tfquant.export(keras.Model(x, sample(x)), tmp_path / "model.pb")
-    backwards = layers.Bidirectional(layers.SimpleRNN(2, return_sequences=True, name="rnn"))
-    with pytest.raises(TfquantError, match="backward_rnn reads a masked sequence"):
-        tfquant.export(keras.Sequential([keras.Input((3, 2)), layers.Masking(), backwards]), tmp_path / "model.pb")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_masked_sequence_is_unrolled_in_both_directions(tmp_path):
+    both = layers.Bidirectional(layers.SimpleRNN(2, return_sequences=True))
+    model, x = keras.Sequential([keras.Input((3, 2)), layers.Masking(), both]), normal(4, 3, 2)
+    x[:2, -1] = 0
+    (gap,) = tfquant.export(model, tmp_path / "model.pb", x).gaps.values()
+    assert gap.sqnr > 100 and not both.forward_layer.unroll
 
 
 @pytest.mark.parametrize("option", [{"layout": "NCHW"}, {"float16": True}, {"opset": 17}, {"input_type": "int8"}])

@@ -153,7 +153,7 @@ BLOCKS = [masked_encoder, tied_decoder, vision, experts, nested_with_dicts]
 
 
 def kernels_of(quantized):
-    wrappers = [layer for layer in quantized.layers if isinstance(layer, tfquant.QuantizeWrapper)]
+    wrappers = [layer for layer in quantized.operations if isinstance(layer, tfquant.QuantizeWrapper)]
     return [wrapper for wrapper in wrappers if type(wrapper.layer) in (L.Dense, L.Conv2D)]
 
 

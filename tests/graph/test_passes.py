@@ -62,7 +62,7 @@ def test_raw_features_of_unlike_scales_are_normalized_before_they_are_quantized(
 def test_a_subclassed_model_is_opened_and_keeps_its_dropout():
     x = normal(32, 6)
     quantized = tfquant.quantize(Subclassed(), x)
-    assert sum(isinstance(layer, tfquant.QuantizeWrapper) for layer in quantized.layers) == 2
+    assert sum(isinstance(layer, tfquant.QuantizeWrapper) for layer in quantized.operations) == 2
     np.testing.assert_array_equal(quantized(x), quantized(x))
     assert np.mean(quantized(x, training=True) != quantized(x, training=True)) > 0.5
 

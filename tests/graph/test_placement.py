@@ -12,7 +12,7 @@ X = normal(128, 6)
 
 
 def sources(model):
-    return [[names[-1] for names in layer.sources] for layer in model.layers if isinstance(layer, Quantizer)]
+    return [[names[-1] for names in layer.sources] for layer in model.operations if isinstance(layer, Quantizer)]
 
 
 def branches(gain, activation=None, head=False):
@@ -26,7 +26,7 @@ def branches(gain, activation=None, head=False):
 def test_one_quantizer_for_each_tensor_after_its_fused_relu():
     quantized = tfquant.quantize(small_cnn(), normal(8, 8, 8, 1))
     assert sources(quantized) == [["image"], ["relu1"], ["depthwise_relu"], ["pool"], ["classifier"]]
-    assert not any(isinstance(layer, L.ReLU | L.Activation | L.BatchNormalization) for layer in quantized.layers)
+    assert not any(isinstance(layer, L.ReLU | L.Activation | L.BatchNormalization) for layer in quantized.operations)
 
 
 @pytest.mark.parametrize("activation", [None, "relu"])

@@ -17,7 +17,7 @@ MEANS, DEVIATIONS = np.float32([3e4, -70, 0.2]), np.float32([5e3, 2, 0.01])
 
 
 def rounded(model):
-    return {names[0] for layer in model.layers if isinstance(layer, Quantizer) for names in layer.sources}
+    return {names[0] for layer in model.operations if isinstance(layer, Quantizer) for names in layer.sources}
 
 
 def attend(x, mask):

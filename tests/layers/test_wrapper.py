@@ -12,7 +12,7 @@ from tfquant.ptq.weights import calibrate_weights
 def test_the_simulation_is_integer_arithmetic():
     model, x = as_if_trained(keras.Sequential([keras.Input((6,)), L.Dense(5, name="dense")])), normal(200, 6)
     quantized = tfquant.quantize(model, x)
-    _, entry, wrapper, output = quantized.layers
+    _, entry, wrapper, output = quantized.operations
     (x_scale, x_zero), (y_scale, y_zero) = ((q.scale.numpy(), q.zero_point.numpy()) for q in (entry, output))
     w_scale = wrapper.weight_quantizers[0].scale.numpy()
 

@@ -10,7 +10,7 @@ from keras import layers as L
 import tfquant
 from tests.models import as_if_trained, normal, small_cnn, sqnr
 from tfquant import Recipe, Rule, TfquantWarning
-from tfquant.analysis.charts import sensitivity
+from tfquant.diagnosis import sensitivity
 from tfquant.graph import read_record
 from tfquant.ptq.histogram import Histogram
 

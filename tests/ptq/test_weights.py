@@ -98,6 +98,6 @@ def test_drift_is_corrected_only_where_that_helps(seen):
     x[:, : 1 if seen > 100 else 45] = seen
     clipping = {"format": "uint8", "calibration": "percentile", "percentile": 51}
     quantized = tfquant.quantize(model, x, Recipe([Rule(weight="int8", input=clipping)], repair=False))
-    (wrapper,) = (layer for layer in quantized.layers if isinstance(layer, tfquant.QuantizeWrapper))
+    (wrapper,) = (layer for layer in quantized.operations if isinstance(layer, tfquant.QuantizeWrapper))
     shift = wrapper.layer.bias.numpy() - 2
     np.testing.assert_allclose(shift, 0 if seen > 100 else -0.45 * 3, atol=0.05)

@@ -80,6 +80,8 @@ def ranks_of(batch: Batch) -> np.ndarray:
 def _places(draws: list[_Draw]) -> np.ndarray:
     """How often each draw is used: once, and those that came more often share at most as many places again."""
     copies = np.array([draw.copies for draw in draws])
+    if len(draws) == 1:  # Two equal rows show that a shift is no chance.
+        return np.minimum(copies, 2)
     repeats = np.cumsum(copies // copies.min() - 1)
     total = max(repeats[-1], 1)
     further_places = repeats * min(total, len(draws)) // total

@@ -245,7 +245,7 @@ class QuantizeWrapper(StoredLayer):
             outputs, bias = self._normalize_for_a_while(live_norm, outputs, deployed_bias)
         if live_norm and tf.distribute.has_strategy():  # Every replica must fold, and so round, the same kernel.
             for statistic in live_norm.moving_mean, live_norm.moving_variance:
-                statistic.assign(over_replicas(tf.convert_to_tensor(statistic)))
+                statistic.assign(over_replicas(tf.identity(statistic)))
         if bias is None:
             return outputs
         channels_first = getattr(self.layer, "data_format", None) == "channels_first"

@@ -29,11 +29,15 @@ def correct_biases(graph: Graph, preview: Preview) -> list[tf.Tensor]:
     """
     calls = Counter(node.layer for node in graph.nodes)
     rerun = Rerunner(round_activation)
+    # A shift would take the smallest probabilities below zero.
+    probabilities = {node.inputs[0] for node in graph.nodes if getattr(node.layer, "probabilities", ())}
     shifts: dict[QuantizeWrapper, np.ndarray] = {}
 
     def run_shifted(node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
         y = rerun(node, args, kwargs)
         if calls[node.layer] > 1 or node.outputs[0] not in preview.channels or not _is_correctable(node.layer):
+            return y
+        if node.outputs[0] in probabilities:
             return y
         wanted = preview.channels[node.outputs[0]].means * np.array(graph.gains.get(node.name, 1), np.float32)
         errors = wanted - means_of(y)

@@ -12,7 +12,7 @@ from tfquant.recipe import Precision
 # The shares of each extreme that are tried, widest first so that it wins a tie.
 _SHARES = np.geomspace(1, 1 / 32, 64)
 _NUDGES = np.append(1, np.geomspace(_SHARES[1], 1 / _SHARES[1], 16))
-# As in TensorRT's entropy calibration.
+# The number that entropy calibration was published with (Migacz, 2017).
 _KL_BINS = 2048
 
 Cost = Callable[[np.ndarray, np.ndarray], np.ndarray]

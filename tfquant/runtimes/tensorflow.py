@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfquant.loading.graph_def import GraphDef, imported, session_for, tensor_name
+from tfquant.quiet import native_logs_off
 from tfquant.runtimes.session import Metadata, Session
 
 
@@ -18,6 +19,7 @@ def open_graph(
     fetches = {name: tensor_name(name) for name in outputs}
 
     def call(feed: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return session.run(fetches, {tensor_name(name): x for name, x in feed.items()})
+        with native_logs_off():  # The first run announces its optimizers.
+            return session.run(fetches, {tensor_name(name): x for name, x in feed.items()})
 
     return Session(f"TensorFlow {tf.__version__}", call, inputs, list(outputs), metadata)

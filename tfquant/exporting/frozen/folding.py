@@ -4,6 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfquant.loading.graph_def import GraphDef, NodeDef, imported, node_of, session_for, tensor_name
+from tfquant.quiet import native_logs_off
 
 _PASSES_ON = ("Identity", "StopGradient", "EnsureShape")
 
@@ -42,7 +43,7 @@ def fold_constants(graph_def: GraphDef, outputs: list[str]) -> list[str]:
     read = [x for op in graph.get_operations() if op not in constant for x in op.inputs]
     read += [graph.get_tensor_by_name(tensor_name(name)) for name in outputs]
     wanted = {x.name.removesuffix(":0"): x for x in read if x.op in constant and x.op.type != "Const"}
-    with session_for(graph) as session:
+    with native_logs_off(), session_for(graph) as session:
         values = session.run(wanted, shapes)
     folded = {name: f"{name.replace(':', '_')}_folded" for name in values}
     for node in graph_def.node:
