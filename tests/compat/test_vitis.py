@@ -50,7 +50,9 @@ def accuracy(model, images, labels):
 
 
 def wrapped(model):
-    return [layer.layer.name for layer in model.operations if isinstance(layer, QuantizeWrapper) and layer.weight_precision]
+    return [
+        layer.layer.name for layer in model.operations if isinstance(layer, QuantizeWrapper) and layer.weight_precision
+    ]
 
 
 def has_dropout(model):

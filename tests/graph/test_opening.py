@@ -13,6 +13,7 @@ import tfquant
 from tests.models import as_if_trained, normal, sqnr
 from tests.structure_cases import tokens
 from tfquant import Recipe, TfquantError, TfquantWarning
+from tfquant._internals import all_layers
 from tfquant.graph.replaying import to_model
 from tfquant.layers.fragment import Fragment
 from tfquant.passes import prepare
@@ -180,7 +181,7 @@ def test_every_product_gets_four_bits_and_the_file_needs_no_custom_class(build, 
 def test_a_blocks_own_weights_still_train():
     model, data, _ = vision()
     quantized = tfquant.quantize(model, data)
-    owned = [v for layer in quantized._flatten_layers() if isinstance(layer, Fragment) for v in layer.weights]
+    owned = [v for layer in all_layers(quantized) if isinstance(layer, Fragment) for v in layer.weights]
     with tf.GradientTape() as tape:
         loss = ops.sum(ops.square(quantized(data, training=True)))
     assert [np.any(gradient) for gradient in tape.gradient(loss, owned)] == [True] * 3

@@ -72,25 +72,11 @@ class Branching(Block):
         return self.inner(x) * 2 if training else self.inner(x)
 
 
-class Penalized(Block):
-    def call(self, x):
-        self.add_loss(keras.ops.sum(x))
-        return self.inner(x)
-
-
-@pytest.mark.parametrize(
-    ("make", "reason"),
-    [
-        (lambda: Branching(L.Dense(3)), "different things in training"),
-        (lambda: Penalized(L.Dense(3)), "add_loss"),
-    ],
-)
-def test_what_cannot_be_opened_still_gets_quantized_weights(make, reason):
-    model, x = keras.Sequential([keras.Input((6,)), make()]), normal(32, 6)
-    with pytest.warns(TfquantWarning, match=f"only the weights.*{reason}.*keras.ops"):
+def test_what_cannot_be_opened_still_gets_quantized_weights():
+    model, x = keras.Sequential([keras.Input((6,)), Branching(L.Dense(3))]), normal(32, 6)
+    with pytest.warns(TfquantWarning, match=r"only the weights.*different things in training.*keras\.ops"):
         quantized = tfquant.quantize(model, x)
     assert 0 < np.abs(quantized(x, training=True) - model(x, training=True)).max() < 0.1
-    assert len(quantized.losses) == len(model.losses)
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*reads the weights of another layer")

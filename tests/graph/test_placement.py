@@ -73,7 +73,8 @@ def test_outputs_keep_their_names_for_compile():
 def test_fixed_ranges_are_those_of_tflite():
     x = keras.Input((6,))
     model = as_if_trained(keras.Model(x, [L.Dense(3, name)(x) for name in ("softmax", "sigmoid", "tanh")]))
-    grids = [tfquant.quantize(model, X).get_layer(name).grid() for name in model.output_names]
+    flat = {layer.name: layer for layer in tfquant.quantize(model, X).operations}
+    grids = [flat[name].grid() for name in model.output_names]
     assert [(float(grid.scale), int(grid.zero_point)) for grid in grids] == [(1 / 256, 0), (1 / 256, 0), (1 / 128, 128)]
 
 

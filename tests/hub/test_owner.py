@@ -18,7 +18,7 @@ SIZES = {"num_layers": 1, "hidden_dim": 32, "intermediate_dim": 64, "num_query_h
 
 
 def encoder():
-    return models.ResNetBackbone([8], [3], [8, 8, 8, 8], [1] * 4, [1, 2, 2, 2], "basic_block", image_shape=SHAPE)
+    return models.ResNetBackbone([64], [3], [64, 8, 8, 8], [1] * 4, [1, 2, 2, 2], "basic_block", image_shape=SHAPE)
 
 
 @pytest.mark.slow
@@ -34,14 +34,16 @@ def test_a_detector_predicts_boxes_and_trains_on_them(tmp_path):
     assert shapes[0] == shapes[1] and "boxes" in shapes[1]
 
     truth = {"boxes": np.tile(np.float32([[[4, 4, 28, 28]]]), (2, 1, 1)), "labels": np.ones((2, 1), "float32")}
-    losses = [each.fit(IMAGES, truth, verbose=0).history["loss"][0] for each in (task, quantized)]
+    losses = [np.ravel(each.evaluate(IMAGES, truth, verbose=0))[0] for each in (task, quantized)]
     assert losses[1] == pytest.approx(losses[0], rel=0.1)
+    first, last = quantized.fit(IMAGES, truth, epochs=2, verbose=0).history["loss"]
+    assert np.isfinite(last) and last != first
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Quantizing:tfquant.TfquantWarning")  # Of its random weights.
 def test_a_segmenter_predicts_and_trains():
-    backbone = models.DeepLabV3Backbone(encoder(), "P2", 8, 4, [1], projection_filters=4, image_shape=SHAPE)
+    backbone = models.DeepLabV3Backbone(encoder(), "P2", "P4", 4, [1], projection_filters=4, image_shape=SHAPE)
     converter = layers.DeepLabV3ImageConverter(image_size=SHAPE[:2], scale=1 / 255)
     preprocessor = models.DeepLabV3ImageSegmenterPreprocessor(image_converter=converter)
     task = as_if_trained(models.DeepLabV3ImageSegmenter(backbone, 3, "softmax", preprocessor))

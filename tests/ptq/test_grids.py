@@ -76,7 +76,7 @@ def test_smoothquant_moves_outlier_channels_into_the_weights(residual, tmp_path)
     recipe, test = Recipe.preset("int8-dynamic").replace(repair=False), correlated(1)
     smoothed = tfquant.quantize(model, correlated(0), recipe)
     plain = tfquant.quantize(model, recipe=recipe)
-    assert any(isinstance(layer, Smoothing) for layer in smoothed.layers) == residual
+    assert any(isinstance(layer, Smoothing) and not layer.is_idle for layer in smoothed.operations) == residual
     smoothed.save(tmp_path / "model.keras")
     reached = sqnr(model(test)[0], tfquant.load(tmp_path / "model.keras")(test)[0])
     assert reached > sqnr(model(test)[0], plain(test)[0]) + 15

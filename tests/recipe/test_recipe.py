@@ -60,7 +60,9 @@ def test_a_rule_that_matches_nothing_is_an_error():
 def test_four_bit_presets_keep_the_ends_at_eight_bits():
     quantized = tfquant.quantize(small_cnn(), normal(8, 8, 8, 1), "w4a4")
     weights = {name: quantized.get_layer(name).weight_precision.format.bits for name in ("conv1", "depthwise")}
-    outputs = {x.sources[0][0]: x.precision.format.bits for x in quantized.operations if isinstance(x, tfquant.Quantizer)}
+    outputs = {
+        x.sources[0][0]: x.precision.format.bits for x in quantized.operations if isinstance(x, tfquant.Quantizer)
+    }
     assert weights == {"conv1": 8, "depthwise": 4}
     assert outputs == {"image": 8, "conv1": 4, "depthwise": 8, "pool": 8, "classifier": 8}
 

@@ -67,7 +67,22 @@ def tokens():
     return as_if_trained(model)
 
 
+class Penalized(keras.Layer):
+    def build(self, shape):
+        self.dense = L.Dense(3)
+
+    def call(self, x):
+        y = self.dense(x)
+        self.add_loss(keras.ops.mean(keras.ops.square(y)))
+        return y
+
+
+def losses():
+    return keras.Sequential([keras.Input((4,)), Penalized(), L.Dense(2)])
+
+
 MODELS = {
+    "losses.keras": (losses, "int8"),
     "dynamic.keras": (tokens, "int8-dynamic"),
     "groups.h5": (tokens, "int4-groups"),
     "cell.keras": (recurrent, "tflite-micro"),

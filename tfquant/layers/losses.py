@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from tfquant.layers.base import StoredLayer, serializable
+from tfquant.registry import QuantizeConfig, register
 
 
 @serializable
@@ -30,3 +31,6 @@ class AddLoss(StoredLayer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "when": self.when}
+
+
+register(AddLoss, QuantizeConfig(output="same", inputs=1))

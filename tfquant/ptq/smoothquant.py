@@ -42,7 +42,7 @@ def smooth(graph: Graph, seen: Mapping[Tensor, Channels], recipe: Recipe) -> Non
         is_static_input = not origins and not node.layer.precision.scaler
         if not free.issuperset(products) or any(_writes_integers(o, node, grids) for o in origins):
             return
-        if node.outputs[0] in exposed:
+        if node.outputs[0] in exposed or x.shape[-1] is None:
             return
         if node.layer.fixed_range or node.layer.activation or (is_static_input and not recipe.repair):
             return
