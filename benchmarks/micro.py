@@ -123,6 +123,7 @@ def measure(job: Job, content: bytes, expected: np.ndarray) -> dict[str, str]:
     estimate = compile_for(ACCELERATOR, content).estimate
     return {
         "SQNR, dB": f"{sqnr(expected, actual):.1f}",
+        "file, bytes": f"{len(content):,}",
         "arena, bytes": f"{interpreter.arena_size:,}",
         "operators on the CPU": str(len(estimate.cpu_ops)),
     }

@@ -46,7 +46,7 @@ def tflite_quantize(model: keras.Model, calibration: np.ndarray, path: Path) -> 
 
 
 def run_tflite(path: Path, x: np.ndarray) -> np.ndarray:
-    runner = Interpreter(str(path), num_threads=2).get_signature_runner()
+    runner = Interpreter(str(path), num_threads=1).get_signature_runner()
     (name,) = runner.get_input_details()
     return np.concatenate([next(iter(runner(**{name: image[None]}).values())) for image in x])
 

@@ -37,6 +37,17 @@ class File:
         results = Interpreter(model_content=self.content).get_signature_runner("serving_default")(**feed)
         return [results[port.name.decode()] for port in self.model.signatureDefs[0].outputs]
 
+    def run_micro(self, x):
+        """The only output in TFLite Micro's reference kernels, for one float input."""
+        from tflite_micro import runtime
+
+        interpreter, results = runtime.Interpreter.from_bytes(self.content, arena_size=2**22), []
+        for batch in np.split(x, len(x) // self.inputs[0].shape[0]):
+            interpreter.set_input(batch, 0)
+            interpreter.invoke()
+            results.append(interpreter.get_output(0))
+        return np.concatenate(results)
+
     def _tensors(self, indices):
         return [self.graph.tensors[index] for index in indices]
 

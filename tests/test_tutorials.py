@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -43,7 +44,8 @@ def test_debugging_leads_from_a_bad_model_to_a_good_one(tmp_path):
 def test_transfer_learning_gains_by_unfreezing(tmp_path):
     scores = run("transfer_learning.py", tmp_path)
     assert scores["fine-tuned"] > scores["frozen base"] > 85
-    assert (tmp_path / "transfer.tflite").exists()
+    with zipfile.ZipFile(tmp_path / "transfer.tflite") as packed:
+        assert packed.read("labels.txt").split()[0] == b"five"
 
 
 def test_from_fit_to_a_header(tmp_path):

@@ -45,10 +45,14 @@ def make_parser() -> ArgumentParser:
     export.add_argument("--accelerator", help="the NPU to compile for, where the target has several")
     for flag in ("--input-type", "--output-type"):
         export.add_argument(flag, type=_types, default="float32", help="float32, int8, uint8, int16, or a=int8,b=int16")
+    export.add_argument("--input-range", type=_numbers, metavar="LOW,HIGH", help="of raw values: 0,255 for a camera")
+    export.add_argument("--labels", metavar="FILE", help="class names, one a line, for a .tflite file's metadata")
     export.add_argument("--batch-size", type=int, help="fix the batch dimension")
     export.add_argument("--layout", type=str.upper, choices=("NHWC", "NCHW"), default="NHWC", help="of ONNX inputs")
     export.add_argument("--opset", type=int)
-    export.add_argument("--float16", nargs="*", metavar="OP", help="convert all operations, or those named")
+    export.add_argument(
+        "--float16", nargs="*", metavar="OP", help="convert all operations, or those named; for .tflite, the weights"
+    )
     export.add_argument("--no-pack", dest="pack", action="store_false", help="store 4-bit values in 8-bit tensors")
     export.add_argument("--vnni", action="store_true", help="no x86 CPU without VNNI will run the file")
     export.add_argument("--allow-mismatch", action="store_true", help="write a file that is far from its model")

@@ -53,7 +53,7 @@ def test_the_file_holds_the_trained_integers_and_scales(quantized, tmp_path):
         ("int8-symmetric", {}, ("int8", "int8"), 127, 17),
         ("w7a8", {"allow_float": False}, ("uint8", "int8"), 63, 17),
         ("w4a8", {"allow_float": False}, ("uint8", "int4"), 8, 21),
-        ("w4a4", {}, ("uint4", "uint4"), 8, 21),
+        ("w4a4", {}, ("uint4", "uint4"), 15, 21),
         ("w4a4", {"pack": False, "allow_float": False}, ("uint8", "int8"), 8, 17),
         ("w8a16", {}, ("int16", "int8"), 127, 21),
         (Recipe([Rule(weight="int10", bias="int32", activation="uint10")]), {}, ("uint16", "int16"), 512, 21),

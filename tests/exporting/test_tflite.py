@@ -230,13 +230,13 @@ def test_bad_options_are_refused(export):
 
 
 def test_missing_operator_is_named_by_layer(export):
-    with pytest.raises(TfquantError, match="volume uses MaxPool3D"):
-        export(chain((4, 4, 4, 1), layers.MaxPooling3D(name="volume")))
+    with pytest.raises(TfquantError, match="inverse uses MatrixInverse"):
+        export(chain((4, 4), layers.Lambda(keras.ops.inv, name="inverse")))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["int8", "w8a16"])
-@pytest.mark.parametrize("name", sweep(name for name in CASES if "Pooling3D" not in name or "Global" in name))
+@pytest.mark.parametrize("name", sweep(CASES))
 def test_layer(export, name, recipe):
     model, data = CASES[name].build()
     quantized = tfquant.quantize(as_if_trained(model), data, recipe)

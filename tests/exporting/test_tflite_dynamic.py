@@ -50,6 +50,9 @@ def test_groups_run_on_the_blockwise_kernel(tmp_path, format):
     quantized = tfquant.quantize(language_model(), TOKENS, Recipe.preset("int4-groups").with_rules(rule))
     file, _ = export(quantized, tmp_path, TOKENS)
     assert kernels(file)[:2] == ["int4"] * 2
+    # Before LiteRT 2.4, the built-in kernel drops a fused activation.
+    dense = [op for op, kind in zip(file.graph.operators, file.kinds, strict=True) if kind == "FULLY_CONNECTED"]
+    assert not any(op.builtinOptions.fusedActivationFunction for op in dense)
     assert sqnr(quantized(TOKENS[:3, :5]), file.run(TOKENS[:3, :5])[0]) > 35
 
 
@@ -62,9 +65,27 @@ def test_groups_without_a_kernel_are_dequantized_exactly(tmp_path, width, pack):
     assert sqnr(quantized(TOKENS), file.run(TOKENS)[0]) > 100
 
 
-def test_a_dynamic_convolution_is_the_models(tmp_path):
-    model = as_if_trained(keras.Sequential([keras.Input((6, 6, 3)), layers.Conv2D(4, 3, activation="relu")]))
-    quantized = tfquant.quantize(model, x := normal(8, 6, 6, 3), "int8-dynamic")
+@pytest.mark.parametrize(
+    ("shape", "layer", "kernel"),
+    [
+        ((6, 6, 16), layers.Conv2D(8, 3, 2, "same", activation="relu"), "int8"),
+        ((9, 32), layers.Conv1D(16, 3, padding="causal", dilation_rate=2), "int8"),
+        ((6, 6, 3), layers.Conv2D(4, 3, activation="relu"), "float32"),
+    ],
+)
+def test_a_dynamic_convolution_is_one_operator_as_in_the_stock_converter(tmp_path, shape, layer, kernel):
+    model = as_if_trained(keras.Sequential([keras.Input(shape), layer]))
+    quantized = tfquant.quantize(model, x := normal(8, *shape), "int8-dynamic")
+    file, _ = export(quantized, tmp_path, x)
+    assert list(map(type_of, file.operands("CONV_2D")[:2])) == ["float32", kernel] and "ROUND" not in file.kinds
+    assert sqnr(quantized(x), file.run(x)[0]) > 35
+
+
+def test_a_grouped_dynamic_convolution_is_the_models(tmp_path):
+    model = as_if_trained(
+        keras.Sequential([keras.Input((6, 6, 32)), layers.Conv2D(16, 3, groups=2, activation="relu")])
+    )
+    quantized = tfquant.quantize(model, x := normal(8, 6, 6, 32), "int8-dynamic")
     assert sqnr(quantized(x), export(quantized, tmp_path, x)[0].run(x)[0]) > 60
 
 

@@ -43,7 +43,7 @@ def test_a_detector_predicts_boxes_and_trains_on_them(tmp_path):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Quantizing:tfquant.TfquantWarning")  # Of its random weights.
 def test_a_segmenter_predicts_and_trains():
-    backbone = models.DeepLabV3Backbone(encoder(), "P2", "P4", 4, [1], projection_filters=4, image_shape=SHAPE)
+    backbone = models.DeepLabV3Backbone(encoder(), "P4", 4, [1], "P2", 4, SHAPE)
     converter = layers.DeepLabV3ImageConverter(image_size=SHAPE[:2], scale=1 / 255)
     preprocessor = models.DeepLabV3ImageSegmenterPreprocessor(image_converter=converter)
     task = as_if_trained(models.DeepLabV3ImageSegmenter(backbone, 3, "softmax", preprocessor))

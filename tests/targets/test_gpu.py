@@ -76,3 +76,20 @@ def test_tensorrt_gets_float8_pairs_next_to_its_products(tmp_path):
     assert {types[node.input[0]].name for node in nodes if node.op_type == DQ} == {"float8_e4m3fn"}
     makers = {node.output[0]: node.op_type for node in nodes}
     assert {makers[node.input[0]] for node in nodes if node.op_type == "Gemm"} == {DQ}
+
+
+@pytest.mark.parametrize("side", ["input_type", "output_type"])
+def test_tensorrt_refuses_an_unsigned_grid_and_takes_raw_bytes(tmp_path, side):
+    x = abs(normal(16, 8, 8, 1)) * 50
+    model = keras.Sequential([keras.Input((8, 8, 1), name="image"), layers.Conv2D(2, 3)])
+    quantized = tfquant.quantize(model, x, "tensorrt")
+    with pytest.raises(TfquantError, match=r"zero point of 0.*input_range"):
+        tfquant.export(quantized, tmp_path / "model.onnx", **{side: "uint8"})
+    nodes, _, _ = read(tfquant.export(quantized, tmp_path / "model.onnx", x, input_range=(0, 255)).path)
+    assert [node.op_type for node in nodes if "image" in node.input] == ["Cast"]
+
+
+def test_an_operator_that_tensorrt_lacks_is_refused_by_layer(tmp_path):
+    model = keras.Sequential([keras.Input((512,)), layers.MelSpectrogram(128, 64, num_mel_bins=16, name="mel")])
+    with pytest.raises(TfquantError, match="mel uses DFT, which TensorRT's parser does not have"):
+        tfquant.export(model, tmp_path / "model.onnx", target="tensorrt")

@@ -98,8 +98,8 @@ def test_dense_layers_keep_their_channel_scales_as_convolutions(tmp_path, recipe
 
 def test_the_reported_arena_is_what_the_file_needs(tmp_path):
     report = tfquant.export(tfquant.quantize(small_cnn(), IMAGES, "tflite-micro"), tmp_path / "m.tflite", **INTEGERS)
-    file, size = File(report.path.read_bytes()), report.findings.arena_size
-    assert report.findings.operators == sorted(file.kinds) and f"arena {size:,} bytes" in str(report)
+    file, size = File(report.path.read_bytes()), report.findings.arenas["host"]
+    assert report.findings.operators == sorted(file.kinds) and f"host {size:,}" in str(report)
     assert all(x.shapeSignature is None for x in file.graph.tensors) and file.inputs[0].shape[0] == 1
     run_micro(report.path, IMAGES, size)
     with pytest.raises(RuntimeError):
@@ -142,12 +142,12 @@ def test_without_the_tools_the_report_says_what_was_not_checked(tmp_path, monkey
     monkeypatch.setattr(writer, "find_spec", lambda name: None)
     quantized = tfquant.quantize(small_cnn(), IMAGES, "ethos-u")
     report = tfquant.export(quantized, tmp_path / "m.tflite")
-    assert report.runtime.startswith("LiteRT") and report.findings.arena_size is report.findings.vela is None
+    assert report.runtime.startswith("LiteRT") and report.findings.vela is None
     assert len(re.findall(r"Not checked: .*(TFLite Micro|Vela).*tfquant\[micro\]", str(report))) == 2
     with pytest.raises(TfquantError, match=r"as Vela compiles it.*tfquant\[micro\]"):
         tfquant.export(quantized, tmp_path / "m.h")
     header = tfquant.export(quantized, tmp_path / "m.h", target="tflite-micro").path.read_text()
-    assert "ARENA_SIZE" not in header and "was not measured" in header
+    assert "ARENA_SIZE_CORTEX_M4" in header and "ARENA_SIZE_HOST" not in header
     with pytest.raises(TfquantError, match="Unknown accelerator 'ethos-u55-127'"):
         tfquant.export(quantized, tmp_path / "m.tflite", accelerator="ethos-u55-127")
 

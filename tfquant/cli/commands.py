@@ -15,6 +15,7 @@ import tfquant
 from tfquant.analysis.results import Comparison
 from tfquant.data import Data, Nested, TableOptions, named_inputs, read_data, read_labels
 from tfquant.errors import TfquantError, check_choice, summary
+from tfquant.exporting.pixels import is_image
 from tfquant.exporting.report import describe_check
 from tfquant.files import as_path, protect, replacing
 from tfquant.graph import read_record
@@ -52,6 +53,7 @@ def export(arguments: Namespace) -> None:
     names = ("allow_float", "input_type", "output_type", "batch_size", "layout", "opset", "pack", "float_bias", "steps")
     options = {name: getattr(arguments, name) for name in (*names, "target", "accelerator", "vnni", "allow_mismatch")}
     float16 = False if arguments.float16 is None else arguments.float16 or True
+    options |= {"input_range": arguments.input_range, "labels": arguments.labels, **_normalization(arguments, model)}
     _show(arguments, tfquant.export(model, arguments.output, _data(arguments, model), float16=float16, **options))
 
 
@@ -112,6 +114,17 @@ def search(arguments: Namespace) -> None:
     if arguments.output:
         recipe.save(arguments.output)
     print(f"Wrote {arguments.output}." if arguments.output and not arguments.json else recipe.to_json().rstrip())
+
+
+def _normalization(arguments: Namespace, model: keras.Model | str) -> dict[str, np.ndarray]:
+    """The flags that prepare the data also tell a `.tflite` file's loader how to prepare a picture."""
+    is_default = (arguments.scale, arguments.mean, arguments.std) == (1, (0,), (1,))
+    is_for_an_app = arguments.labels or arguments.input_range or not arguments.data
+    if is_default or not is_for_an_app or Path(arguments.output).suffix.lower() != ".tflite" or isinstance(model, str):
+        return {}
+    if arguments.data and not any(map(is_image, trace(model).flat_inputs)):
+        return {}
+    return {"mean": np.divide(arguments.mean, arguments.scale), "std": np.divide(arguments.std, arguments.scale)}
 
 
 def _model(arguments: Namespace, path: str) -> keras.Model:

@@ -14,9 +14,11 @@ from tfquant import _internals
 from tfquant.data import Batch, Columns
 from tfquant.errors import TfquantError, check_choice
 from tfquant.exporting.generating import GENERATED_SAMPLES, generated_inputs
-from tfquant.exporting.job import Artifact, InterfaceTypes, Options
+from tfquant.exporting.job import Artifact, InterfaceTypes, Options, Range
+from tfquant.exporting.labels import Labels, labels_by_output
 from tfquant.exporting.loops import unroll_loops
 from tfquant.exporting.onnx.frozen import convert_frozen
+from tfquant.exporting.pixels import with_raw_inputs
 from tfquant.exporting.report import ExportReport, describe_float_ops
 from tfquant.exporting.source import Source
 from tfquant.exporting.states import check_state_grids, with_state_types
@@ -53,6 +55,10 @@ def export(
     allow_mismatch: bool = False,
     input_type: Any = "float32",
     output_type: Any = "float32",
+    input_range: Range | Mapping[str, Range] | None = None,
+    labels: Labels | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
     batch_size: int | None = None,
     layout: str = "NHWC",
     opset: int | None = None,
@@ -74,25 +80,36 @@ def export(
         allow_float: If false, an operation that would run in float is an error.
         allow_mismatch: If true, a file that is far from its model is written all the same, with a warning.
         input_type, output_type: "float32", "int8", "uint8" or "int16", or a dict of those by name.
+        input_range: The raw values that an integer input's type spans, or a dict of those by name. With (0, 255), a
+            uint8 input takes a camera's bytes as they are.
+        labels: For a `.tflite` file's metadata: the classes' names, a text file with one a line, or a dict by output.
+        mean, std: For the same: the model takes `(pixel - mean) / std`. One number, or one for each channel.
         batch_size: Fixes the batch dimension.
         layout: "NCHW" gives an ONNX file channels-first image inputs.
         opset: The ONNX opset. The default is 17, or what the model's formats need.
-        float16: For float models: True converts every operation, a list only those named.
+        float16: For float models: True converts every ONNX operation, and a list only those named. A `.tflite`
+            file gets float16 weights.
         pack: If false, 4-bit values are stored in 8-bit tensors.
         float_bias: Stores the rounded biases as float32, for runtimes that do not dequantize int32.
         vnni: Promises that no x86 CPU without VNNI will run the ONNX file, so that 8-bit weights can stay signed.
         steps: The most batches to take from `data`.
     """
     path = as_path(path)
-    protect(path, model, data)
+    protect(path, model, data, labels)
     check_choice("file type", path.suffix.lower(), file_types())
     if target:
         check_choice("target", target, filter(None, TARGETS))
     types = (_type_names(input_type), _type_names(output_type))
     options = Options(*types, batch_size, str(layout).upper(), opset, float16, pack, float_bias, accelerator, vnni)
-    options = replace(options, stem=path.stem)
+    options = replace(options, stem=path.stem, mean=_numbers("mean", mean), std=_numbers("std", std))
+    if isinstance(input_range, Mapping):
+        options = replace(options, input_range={name: _range(ends) for name, ends in input_range.items()})
+    elif input_range is not None:
+        options = replace(options, input_range=_range(input_range))
     if not is_frozen_graph(model):
-        artifact, reference, record = _convert_model(model, path.suffix.lower(), target, options, data, steps)
+        artifact, reference, record = _convert_model(model, path.suffix.lower(), target, options, labels, data, steps)
+    elif labels is not None:
+        raise TfquantError("labels does not apply to frozen .pb files. Leave it out.")
     elif path.suffix.lower() == ".onnx":
         artifact, reference = convert_frozen(as_path(model), options, data, steps)
         record = Record()
@@ -125,11 +142,12 @@ def export(
         states=dict(session.metadata.states),
         model_sqnrs=dict(record.check.sqnrs),
         model_kls=dict(record.check.kls),
+        needs=artifact.needs,
     )
 
 
 def _convert_model(
-    model: Any, suffix: str, target: str | None, options: Options, data: Any, steps: int | None
+    model: Any, suffix: str, target: str | None, options: Options, labels: Labels | None, data: Any, steps: int | None
 ) -> tuple[Artifact, Reference, Record]:
     """The file, what to check it against, and what the model remembers."""
     model = as_model(model)
@@ -139,7 +157,10 @@ def _convert_model(
         if chosen.has_static_shapes and data is None and None in x.shape[1:]:
             raise TfquantError(f"{name!r} has an open size, which {chosen.name} cannot. Pass data of the size to fix.")
     options.check_names(source.input_names, source.output_names)
-    artifact = write(source, with_state_types(source, options))
+    options = replace(options, labels=labels_by_output(source, labels))
+    if options.has_metadata and suffix != ".tflite":
+        raise TfquantError(f"labels, mean and std are metadata, which {suffix} files do not have. Leave them out.")
+    artifact = write(source, with_state_types(source, with_raw_inputs(source, options)))
     check_state_grids(artifact.session)
     artifact.notes[:0] = [*source.record.notes, *source.record.check.notes, *source.graph.notes]
     if preprocessor := preprocessor_of(model):
@@ -209,3 +230,14 @@ def _type_names(types: Any) -> InterfaceTypes:
         return getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype)
 
     return {key: name_of(dtype) for key, dtype in types.items()} if isinstance(types, Mapping) else name_of(types)
+
+
+def _numbers(what: str, values: object) -> tuple[float, ...]:
+    numbers = np.ravel(np.asarray([] if values is None else values))
+    if numbers.dtype.kind not in "iuf" or not np.isfinite(numbers).all():
+        raise TfquantError(f"{what} takes finite numbers, not {str(values)[:80]!r}.")
+    return tuple(map(float, numbers))
+
+
+def _range(ends: object) -> Range:
+    return _numbers("input_range", ends)  # type: ignore[return-value]  # `Options` checks that they are two.

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from tfquant.errors import TfquantError, check_choice
 from tfquant.graph import Note
 from tfquant.runtimes.session import Session
@@ -12,6 +14,8 @@ INTERFACE_TYPES = ("float32", "int8", "uint8", "int16")
 
 InterfaceTypes = str | Mapping[str, str]
 """One type for all inputs or all outputs, or one for each by name. Those that are not named stay float32."""
+
+Range = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,12 @@ class Options:
     float_bias: bool = False
     accelerator: str | None = None
     vnni: bool = False
+    input_range: Range | Mapping[str, Range] = field(default_factory=dict)
+    """Writers get it by name, in the model's own units."""
+    labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By output."""
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
     stem: str = "model"
     """The file's name without its suffix."""
 
@@ -43,6 +53,24 @@ class Options:
         is_list = isinstance(ops, list | tuple) and ops and all(isinstance(op, str) for op in ops)
         if not (is_list or isinstance(ops, bool) or (ops and isinstance(ops, str))):
             raise TfquantError(f'float16 is True, False or a list of op names such as ["add"], not {str(ops)[:80]}.')
+        ranges = self.input_range.values() if isinstance(self.input_range, Mapping) else [self.input_range]
+        if not all(len(ends) == 2 and ends[0] < ends[1] for ends in ranges):
+            raise TfquantError(f"input_range is a low and a high end, such as (0, 255), not {self.input_range}.")
+        if not all(std > 0 for std in self.std):
+            raise TfquantError(f"std divides the pixels, so it must be above zero, not {self.std}.")
+
+    @property
+    def has_metadata(self) -> bool:
+        """Whether the file is to describe itself to an app's loader."""
+        return bool(self.labels or self.mean or self.std)
+
+    def input_grid(self, name: str) -> tuple[float, int] | None:
+        """The scale and zero point with which an input's type spans its `input_range`, if it has one."""
+        if not isinstance(self.input_range, Mapping) or name not in self.input_range:
+            return None
+        (low, high), ends = self.input_range[name], np.iinfo(type_for(name, self.input_type))
+        scale = (high - low) / (ends.max - ends.min)
+        return scale, ends.min - round(low / scale)
 
     def check_names(self, inputs: list[str], outputs: list[str]) -> None:
         for what, types, names in (("input", self.input_type, inputs), ("output", self.output_type, outputs)):
@@ -56,7 +84,7 @@ class Options:
     def allow_only(self, suffix: str, *names: str) -> None:
         """Refuses an option that this kind of file would ignore."""
         for name, value in vars(self).items():
-            if name not in (*names, "stem") and value != getattr(Options, name):
+            if name not in (*names, "stem") and value != getattr(Options(), name):
                 raise TfquantError(f"{name} does not apply to {suffix} files. Leave it out.")
 
 
@@ -88,3 +116,4 @@ class Artifact:
     all_float: str | None = None
     """Why every operation is in float, if that is so. It takes the place of `float_ops`."""
     findings: Findings | None = None
+    needs: dict[str, str] = field(default_factory=dict)

@@ -39,6 +39,8 @@ class ExportReport:
     """For each output, the Keras model against the float one, in dB. Empty if it has changed since it was quantized."""
     model_kls: dict[str, float] = field(default_factory=dict)
     """The same as a KL divergence, for each output that is token logits."""
+    needs: dict[str, str] = field(default_factory=dict)
+    """By a runtime's package, the oldest release in which the file is right. Older ones refuse it or are untried."""
 
     @property
     def missing_in_migraphx(self) -> dict[str, list[str]] | None:
@@ -59,6 +61,7 @@ class ExportReport:
     def __str__(self) -> str:
         samples = next(iter(self.gaps.values())).samples
         origin = "generated" if self.generated_inputs else "given"
+        releases = " or ".join(f"{package} {version}" for package, version in self.needs.items())
         lines = [
             f"{self.path}: {self.size:,} bytes; inputs {', '.join(self.inputs)}; outputs {', '.join(self.outputs)}",
             *(
@@ -72,6 +75,7 @@ class ExportReport:
             f"In float: everything, since {self.all_float}"
             if self.all_float
             else f"In float: {describe_float_ops(self.float_ops) or 'nothing'}",
+            *([f"Needs {releases}, or later"] if releases else []),
             *([str(self.findings)] if self.findings else []),
             *(f"Note on {note}" for note in self.notes),
         ]

@@ -16,6 +16,19 @@ _FOUR_BIT_ACTIVATIONS = [
     {"position": "last", "activation": "uint8", "optional": True},
 ]
 
+_DYNAMIC = {"format": "int8_narrow", "scale": "dynamic"}
+_DYNAMIC_PRODUCTS = [
+    {"layer": "dense", "weight": "int7_narrow", "input": _DYNAMIC, "optional": True},
+    {"layer": "convolution", "weight": "int7_narrow", "input": {**_DYNAMIC, "granularity": "sample"}, "optional": True},
+    {"layer": "embedding", "weight": {"format": "int8_narrow", "granularity": "row"}, "optional": True},
+    {"layer": "recurrent", "weight": "int8_narrow", "optional": True},
+]
+_HEAD = {"weight": {"format": "int7_narrow", "granularity": "channel"}, "input": _DYNAMIC}
+_GROUPS = [
+    {"layer": "dense", "weight": {"format": "uint4", "granularity": "group"}, "input": "float32", "optional": True},
+    {"layer": "dense", "position": "last", **_HEAD, "optional": True},
+]
+
 # By the last format version in which each had this meaning.
 _EARLIER: dict[int, dict[str, Preset]] = {
     1: {
@@ -23,7 +36,11 @@ _EARLIER: dict[int, dict[str, Preset]] = {
         "int8-symmetric": {"rules": [{**_EIGHT_BITS, "activation": "int8"}]},
         "w4a8": {"rules": _FOUR_BIT_WEIGHTS},
     },
-    2: {"w4a4": {"rules": [*_FOUR_BIT_WEIGHTS, *_FOUR_BIT_ACTIVATIONS]}},
+    2: {
+        "w4a4": {"rules": [*_FOUR_BIT_WEIGHTS, *_FOUR_BIT_ACTIVATIONS]},
+        "int8-dynamic": {"rules": _DYNAMIC_PRODUCTS},
+        "int4-groups": {"rules": [*_DYNAMIC_PRODUCTS, *_GROUPS]},
+    },
 }
 
 

@@ -6,10 +6,11 @@ _LEARNED = {"update": "learned"}
 _E4M3 = {"format": "float8_e4m3fn_sat", "scale": "float", "granularity": "tensor", "calibration": "minmax"}
 
 _INT8 = {"weight": "int8_narrow", "bias": "int32", "activation": "uint8"}
+_DEPTHWISE = ["DepthwiseConv1D", "DepthwiseConv2D"]
 
 # On x86 without VNNI, onnxruntime's fast kernels saturate on wider weights. Its depthwise kernel does not.
 _SEVEN_BITS = {"layer": ["convolution", "dense"], "weight": "int7", "optional": True}
-_ANY_X86 = [_SEVEN_BITS, {"layer": ["DepthwiseConv1D", "DepthwiseConv2D"], "weight": "int8_narrow", "optional": True}]
+_ANY_X86 = [_SEVEN_BITS, {"layer": _DEPTHWISE, "weight": "int8_narrow", "optional": True}]
 
 # The first and last weighted layers are small and sensitive, so they keep their width.
 _FOUR_BIT_WEIGHTS: list[dict[str, Any]] = [
@@ -33,6 +34,8 @@ _DYNAMIC = {"format": "int8_narrow", "scale": "dynamic"}
 _DYNAMIC_PRODUCTS = [
     {"layer": "dense", "weight": "int7_narrow", "input": _DYNAMIC, "optional": True},
     {"layer": "convolution", "weight": "int7_narrow", "input": {**_DYNAMIC, "granularity": "sample"}, "optional": True},
+    # A depthwise kernel does too little with each input to repay its rounding.
+    {"layer": _DEPTHWISE, "weight": "int8_narrow", "input": "float32", "optional": True},
     {"layer": "embedding", "weight": {"format": "int8_narrow", "granularity": "row"}, "optional": True},
     {"layer": "recurrent", "weight": "int8_narrow", "optional": True},
 ]

@@ -47,6 +47,9 @@ class CompiledTarget(Target):
     def finish(self, graph: ir.Graph, options: Options, has_signed_activations: bool) -> Loading:
         return Loading(_NO_INTEGER_KERNELS)
 
+    def check(self, graph: ir.Graph) -> None:
+        """Nothing is known to be refused."""
+
     def is_fused(self, node: ir.Node) -> bool:
         """Whether the node counts as a part of the operator before it."""
         return node.op_type in RELUS

@@ -1,15 +1,18 @@
 """Loading a file in onnxruntime, and seeing what really runs in float there."""
 
+import hashlib
 import re
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from tfquant.errors import TfquantError, summary
 from tfquant.exporting.job import Artifact, FloatOp
 from tfquant.exporting.onnx.conversion import tidy
-from tfquant.exporting.onnx.edits import DQ, RESHAPES, Q
+from tfquant.exporting.onnx.edits import DQ, RESHAPES, Q, array
+from tfquant.exporting.onnx.releases import oldest_release
 from tfquant.files import scratch_folder
 from tfquant.runtimes.onnxruntime import open_onnx
 from tfquant.runtimes.session import METADATA_KEY, Metadata
@@ -35,6 +38,9 @@ def as_artifact(model: ir.Model, metadata: Metadata, setting: str | None = None)
                 "Move it out of the model, or write it with other operations."
             )
     layers = {name: layer_name(node) for node in model.graph for name in _keys(node) if "/" in str(node.name)}
+    # The setting that imitates VNNI fails on a kernel with two readers, so that session gets a copy for each.
+    unshared = _serialized(model) if setting else None
+    _share_equal_weights(model)
     content = _serialized(model)
     options = onnxruntime.SessionOptions()
     if setting:
@@ -43,7 +49,7 @@ def as_artifact(model: ir.Model, metadata: Metadata, setting: str | None = None)
         # These options only have the session write down what it made of the graph.
         options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-        (path := Path(folder, "model.onnx")).write_bytes(content)  # Given bytes, it would hold two more copies.
+        (path := Path(folder, "model.onnx")).write_bytes(unshared or content)  # Given bytes, it would copy them twice.
         try:
             session = open_onnx(path, options)
         except Exception as error:  # onnxruntime's errors share no base class.
@@ -54,7 +60,7 @@ def as_artifact(model: ir.Model, metadata: Metadata, setting: str | None = None)
         FloatOp(next((layers[key] for key in _keys(node) if key in layers), layer_name(node)), node.op_type)
         for node in float_nodes(optimized.graph)
     ]
-    return Artifact(content, session, float_ops)
+    return Artifact(content, session, float_ops, needs={"onnxruntime": oldest_release(model)})
 
 
 def names_of(node: ir.Node) -> list[str]:
@@ -65,6 +71,19 @@ def names_of(node: ir.Node) -> list[str]:
 def _keys(node: ir.Node) -> list[str]:
     """Fused nodes get new names, which hold an old node's or tensor's."""
     return [key for name in names_of(node) for key in (name, *_KEY.findall(name))]
+
+
+def _share_equal_weights(model: ir.Model) -> None:
+    """Stores a kernel once, also if its layer is called several times."""
+    first: dict[tuple, ir.Value] = {}
+    for name, x in list(model.graph.initializers.items()):
+        values = array(x)
+        if values.ndim < 2 or x.is_graph_output():
+            continue
+        key = values.dtype, values.shape, hashlib.sha256(values.ravel().view(np.uint8)).digest()
+        if first.setdefault(key, x) is not x:
+            x.replace_all_uses_with(first[key])
+            del model.graph.initializers[name]
 
 
 def _serialized(model: ir.Model) -> bytes:

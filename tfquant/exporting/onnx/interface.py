@@ -7,17 +7,19 @@ import numpy as np
 import onnx_ir as ir
 
 from tfquant.errors import TfquantError
-from tfquant.exporting.job import InterfaceTypes, type_for
+from tfquant.exporting.job import InterfaceTypes, Options, type_for
 from tfquant.exporting.onnx.activations import Parameters
+from tfquant.exporting.onnx.artifact import SCALING
 from tfquant.exporting.onnx.edits import DQ, Q, add, array, constant, producer, readers, replace, replace_output, rewire
 
 
-def set_interface(
-    graph: ir.Graph, input_types: InterfaceTypes, output_types: InterfaceTypes
-) -> dict[str, dict[str, Any]]:
+def set_interface(graph: ir.Graph, options: Options) -> dict[str, dict[str, Any]]:
     """Moves the first and last rounding out of the file. Returns each such tensor's type, scale and zero point."""
     ports = {}
-    for x, input_type in _retyped(graph.inputs, input_types):
+    for x, input_type in _retyped(graph.inputs, options.input_type):
+        if raw := options.input_grid(str(x.name)):
+            ports[str(x.name)] = _raw_port(graph, x, input_type, *raw)
+            continue
         grids = {node.inputs[1:] if node and node.op_type == Q else () for node in readers(x)}
         grid = grids.pop() if len(grids) == 1 else ()
         ports[str(x.name)], own = _port(graph, x, grid, input_type)
@@ -26,12 +28,26 @@ def set_interface(
                 replace(node.outputs[0], x)
             else:
                 rewire(node, add(graph, DQ, x, *own), *grid)
-    for y, output_type in _retyped(graph.outputs, output_types):
+    for y, output_type in _retyped(graph.outputs, options.output_type):
         source = producer(identity.inputs[0] if (identity := producer(y, "Identity")) else y, DQ)
         grid = source.inputs[1:] if source else ()
         ports[str(y.name)], own = _port(graph, y, grid, output_type)
         replace_output(y, source.inputs[0] if source and own == grid else add(graph, Q, y, *own))
     return ports
+
+
+def _raw_port(graph: ir.Graph, x: ir.Value, dtype: str, scale: float, zero_point: int) -> dict[str, Any]:
+    """An input with a grid of its own. Plain arithmetic takes any type, where DequantizeLinear may not."""
+    uses = list(x.uses())
+    x.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(dtype)))
+    real = add(graph, "Cast", x, to=ir.DataType.FLOAT)
+    if zero_point:
+        real = add(graph, "Sub", real, np.float32(zero_point), name=SCALING)
+    if scale != 1:
+        real = add(graph, "Mul", real, np.float32(scale), name=SCALING)
+    for node, index in uses:
+        node.replace_input_with(index, real)
+    return {"dtype": dtype, "scale": float(np.float32(scale)), "zero_point": zero_point}
 
 
 def _port(graph: ir.Graph, x: ir.Value, grid: Parameters, wanted: str) -> tuple[dict[str, Any], Parameters]:

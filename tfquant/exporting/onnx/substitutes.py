@@ -13,6 +13,16 @@ from tfquant.exporting.substitutes import Substitute, made_by
 _CARRIER = "PyFuncStateless"
 """Never run. It takes any tensors and a text, and tf2onnx copies it as it is."""
 
+# Each takes the real and the imaginary part of each operand, and returns those of the result.
+_COMPLEX_ARITHMETIC: dict[str, Callable[..., tuple[tf.Tensor, tf.Tensor]]] = {
+    **dict.fromkeys(("Cast", "Const", "EnsureShape", "Identity"), lambda a, b: (a, b)),
+    "AddV2": lambda a, b, c, d: (a + c, b + d),
+    "Conj": lambda a, b: (a, -b),
+    "Exp": lambda a, b: (tf.exp(a) * tf.cos(b), tf.exp(a) * tf.sin(b)),
+    "Mul": lambda a, b, c, d: (a * c - b * d, a * d + b * c),
+    "Sub": lambda a, b, c, d: (a - c, b - d),
+}
+
 
 def onnx_op(
     op_type: str, inputs: Sequence[tf.Tensor | None], *results: tf.TensorSpec, domain: str = "", **attributes: object
@@ -60,6 +70,8 @@ def _spectrum(x: tf.Tensor) -> tf.Tensor | None:
     """A complex tensor with its real and imaginary parts along a last axis, as ONNX has it."""
     if pair := made_by(x, "Complex"):
         return tf.stack(list(pair.inputs), -1)
+    if x.op.type in _COMPLEX_ARITHMETIC:
+        return _computed(x.op)
     if transform := made_by(x, "RFFT"):
         signal, length = transform.inputs[0][..., None], int(tf.get_static_value(transform.inputs[1])[0])
         signal, axes = signal[..., :length, :], [-2]
@@ -71,11 +83,39 @@ def _spectrum(x: tf.Tensor) -> tf.Tensor | None:
     onesided, inverse = int(transform.type == "RFFT"), int(transform.type.startswith("I"))
     for axis in axes:
         (signal,) = onnx_op("DFT", [signal], result, axis=signal.shape.rank + axis, onesided=onesided, inverse=inverse)
-    return signal[0]
+    if not onesided:
+        return signal[0]
+    # A bin that is its own mirror image is real. The least noise there would turn a phase of π into -π.
+    is_complex = 2 * np.arange(length // 2 + 1) % length != 0
+    return tf.where(np.stack([np.ones_like(is_complex), is_complex], -1), signal[0], 0)
+
+
+def _computed(op: tf.Operation) -> tf.Tensor | None:
+    """The `_spectrum` of complex arithmetic, as when a mask is applied or a phase is put back."""
+    if op.type == "Const":
+        values = tf.get_static_value(op.outputs[0])
+        return tf.constant(np.stack([values.real, values.imag], -1))
+    if op.type == "Cast" and not op.inputs[0].dtype.is_complex:
+        return tf.stack([op.inputs[0], tf.zeros_like(op.inputs[0])], -1)
+    operands = list(map(_spectrum, op.inputs))
+    if any(operand is None for operand in operands):
+        return None
+    parts = [part for operand in operands for part in tf.unstack(operand, axis=-1)]
+    return tf.stack(_COMPLEX_ARITHMETIC[op.type](*parts), -1)
 
 
 def _complex_part(part: Callable[[tf.Tensor], tf.Tensor]) -> Substitute:
     return lambda op: None if (spectrum := _spectrum(op.inputs[0])) is None else part(spectrum)
+
+
+def _phase(spectrum: tf.Tensor) -> tf.Tensor:
+    """ONNX has only the arctangent of one number. Silence has the phase 0."""
+    real, imaginary = tf.unstack(spectrum, axis=-1)
+    half_turn = tf.where(imaginary < 0, -np.pi, np.pi)
+    is_upright = tf.equal(real, 0)
+    # tf2onnx selects by multiplying, so even the branch that is not taken must be finite.
+    angle = tf.atan(imaginary / tf.where(is_upright, 1.0, real)) + tf.where(real < 0, half_turn, 0)
+    return tf.where(is_upright, tf.sign(imaginary) * (np.pi / 2), angle)
 
 
 def _real_signal(op: tf.Operation) -> tf.Tensor | None:
@@ -101,6 +141,7 @@ ONNX_SUBSTITUTES: dict[str, Substitute] = {
     "TruncateMod": lambda op: onnx_op("Mod", list(op.inputs), tf.TensorSpec.from_tensor(op.outputs[0]), fmod=1)[0],
     "Real": _complex_part(lambda spectrum: spectrum[..., 0]),
     "Imag": _complex_part(lambda spectrum: spectrum[..., 1]),
+    "Angle": _complex_part(_phase),
     "ComplexAbs": _complex_part(lambda spectrum: tf.sqrt(tf.reduce_sum(tf.square(spectrum), -1))),
     # The file draws new numbers in each run, so the seed has no part in it.
     "StatelessRandomNormalV2": lambda op: tf.random.normal(op.inputs[0], dtype=op.outputs[0].dtype),

@@ -54,6 +54,9 @@ class Dialect(Protocol):
     def finish(self, graph: ir.Graph, options: Options, has_signed_activations: bool) -> Loading:
         """Its edits once the inputs and outputs have their types."""
 
+    def check(self, graph: ir.Graph) -> None:
+        """Raises if its parser would refuse the finished file."""
+
     def float_ops(self, graph: ir.Graph) -> list[FloatOp] | None:
         """What it would compute in float in the finished file. None leaves that to the session."""
 
@@ -79,10 +82,11 @@ def write_onnx(source: Source, options: Options, dialect: Dialect) -> Artifact:
     dialect.place_pairs(graph)
     clip_to_formats(graph, quantizing, options.pack)
     dialect.edit_onnx(graph)
-    interface = set_interface(graph, options.input_type, options.output_type)
+    interface = set_interface(graph, options)
     has_signed_activations = any(rounding.grid.format.min < 0 for rounding in quantizing.values())
     loading = dialect.finish(graph, options, has_signed_activations)
     rename(model, source.graph.name, source.layer_of)
+    dialect.check(graph)
     metadata = Metadata.of(source.graph, interface, channels_first)
     if options.float16:
         return as_float16(model, options.float16, Batch(source.sample), metadata)

@@ -10,17 +10,12 @@ from tfquant import _internals
 from tfquant.errors import TfquantError, summary
 from tfquant.exporting.freezing import freeze
 from tfquant.exporting.source import Rounding, Source
-from tfquant.exporting.substitutes import SUBSTITUTES, made_by
+from tfquant.exporting.substitutes import SUBSTITUTES
 from tfquant.exporting.tflite.editor import Op, Subgraph
 from tfquant.exporting.tflite.flatbuffer import read
+from tfquant.exporting.tflite.substitutes import MARKER, TFLITE_SUBSTITUTES, marker
 from tfquant.loading.graph_def import GraphDef, node_of
 from tfquant.quiet import native_logs_off
-
-MARKER = "Print"
-"""Stands for an activation's quantizer. It has a side effect, so the converter neither moves nor folds it."""
-
-_MOST_AXES = 5
-"""Of TFLite's matrix product."""
 
 
 def convert(source: Source, batch_size: int | None) -> tuple[list[Subgraph], dict[Op, Rounding]]:
@@ -34,13 +29,13 @@ def convert(source: Source, batch_size: int | None) -> tuple[list[Subgraph], dic
     def mark(rounding: Rounding, x: tf.Tensor) -> tf.Tensor:
         if scaler := rounding.grid.scaler:
             # The marker has both, for a kernel that rounds its own input.
-            return _marker(_rounded_at_run_time(x, scaler.spatial), numbers[rounding], x)
-        return _marker(x, numbers[rounding])
+            return marker(_rounded_at_run_time(x, scaler.spatial), numbers[rounding], x)
+        return marker(x, numbers[rounding])
 
     def remark(rounding: Rounding, x: tf.Tensor) -> tf.Tensor:
         return x if rounding.grid.scaler else mark(rounding, x)
 
-    frozen = freeze(source, batch_size, mark, remark=remark, substitutes={**SUBSTITUTES, "Reshape": _dense})
+    frozen = freeze(source, batch_size, mark, remark=remark, substitutes=SUBSTITUTES | TFLITE_SUBSTITUTES)
     arrays = [weight.values if isinstance(weight, Rounding) else weight for weight in frozen.weights.values()]
     specs = [*source.signature(batch_size), *(tf.TensorSpec(x.shape, x.dtype) for x in map(np.asarray, arrays))]
     ports = list(map(tf.TensorSpec.from_spec, specs, [*frozen.inputs, *frozen.weights]))
@@ -107,31 +102,10 @@ def _after_zero_sums(graph_def: GraphDef) -> list[str]:
     return places
 
 
-def _marker(x: tf.Tensor, number: int, *others: tf.Tensor) -> tf.Tensor:
-    """Number 0 rounds nothing."""
-    return tf.raw_ops.Print(input=x, data=others or [x], message=str(number))
-
-
 def _rounded_at_run_time(x: tf.Tensor, per_sample: bool) -> tf.Tensor:
     largest = tf.reduce_max(tf.abs(x), list(range(1, x.shape.rank)) if per_sample else -1, keepdims=True)
     scale = tf.maximum(largest / 127, 2.0**-100)
     return tf.round(x / scale) * scale
-
-
-def _dense(op: tf.Operation) -> tf.Tensor | None:
-    """Keras multiplies a sequence by a matrix between two reshapes, which a free batch fills with arithmetic."""
-    product = made_by(op.inputs[0], "MatMul") if re.search(r"Tensordot(_\d+)?$", op.name) else None
-    rows = product and made_by(product.inputs[0], "Reshape")
-    if not product or not rows:
-        return None
-    x, kernel = rows.inputs[0], product.inputs[1]
-    if (moved := made_by(x, "Transpose")) and np.array_equal(tf.get_static_value(moved.inputs[1]), range(x.shape.rank)):
-        x = moved.inputs[0]
-    if x.shape.rank != op.outputs[0].shape.rank or x.shape[-1] != kernel.shape[0]:
-        return None
-    if x.shape.rank > _MOST_AXES:  # The converter would drop the reshapes all the same, and then fail.
-        return tf.reshape(_marker(product.outputs[0], 0), op.inputs[1])
-    return tf.raw_ops.BatchMatMulV2(x=x, y=kernel)
 
 
 def _name_by_layer(subgraphs: list[Subgraph], source: Source) -> None:

@@ -2,14 +2,13 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tfquant.exporting.tflite.editor import ABSENT, KINDS, Op, Operand, Subgraph
-from tfquant.runtimes.session import METADATA_KEY, Metadata
 
 _LARGEST_SHORT_CODE = schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
 
@@ -38,8 +37,10 @@ def read(content: bytes) -> list[Subgraph]:
     return list(map(subgraph, model.subgraphs))
 
 
-def write(subgraphs: list[Subgraph], input_names: list[str], output_names: list[str], metadata: Metadata) -> bytes:
-    """Leaves out the tensors that nothing uses, and gives the main subgraph a signature."""
+def write(
+    subgraphs: list[Subgraph], input_names: list[str], output_names: list[str], entries: Mapping[str, bytes]
+) -> bytes:
+    """Leaves out the tensors that nothing uses, and gives the main subgraph a signature. `entries` are metadata."""
     model = schema.ModelT()
     model.version, model.description, model.buffers = 3, "tfquant", [schema.BufferT()]
     codes: dict[tuple[str, int], int] = {}
@@ -65,10 +66,9 @@ def write(subgraphs: list[Subgraph], input_names: list[str], output_names: list[
     for port in reversed(signature.inputs + signature.outputs):
         main.tensors[port.tensorIndex].name = port.name
 
-    model.metadata = [schema.MetadataT(METADATA_KEY, len(model.buffers))]
-    model.buffers.append(_AlignedBuffer(np.frombuffer(metadata.to_json().encode(), np.uint8)))
+    model.metadata = [schema.MetadataT(name, store(np.frombuffer(data, np.uint8))) for name, data in entries.items()]
 
-    builder = flatbuffers.Builder(sum(x.data.nbytes for x in model.buffers[1:]) + _room_for_structure(model))
+    builder = _SharingBuilder(sum(x.data.nbytes for x in model.buffers[1:]) + _room_for_structure(model))
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
     return bytes(memoryview(builder.Bytes)[builder.Head() :])
 
@@ -90,6 +90,8 @@ def _packed(
         if x is ABSENT:
             return -1
         x.fields.buffer, grid = 0 if x.data is None else store(x.data), x.fields.quantization
+        # A shape with open sizes is set later in the file's own bytes, so it must not be shared.
+        x.fields.shape = np.array(x.shape, np.int32) if x.is_static else list(x.shape)
         held: object
         if x.block_scales:
             grid.details.scales = held = index(x.block_scales)
@@ -108,6 +110,22 @@ def _packed(
         fields.operators.append(op.fields)
     fields.outputs = list(map(index, subgraph.outputs))
     return fields
+
+
+class _SharingBuilder(flatbuffers.Builder):
+    """Equal vectors share one offset. Each channel of each kernel and bias has a zero point of eight bytes."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._offsets: dict[tuple[str, bytes], int] = {}
+
+    def CreateNumpyVector(self, x: np.ndarray) -> int:
+        if x.dtype == np.uint8:  # A buffer's bytes, which `write` stores once by itself.
+            return super().CreateNumpyVector(x)
+        key = x.dtype.str, x.tobytes()
+        if key not in self._offsets:
+            self._offsets[key] = super().CreateNumpyVector(x)
+        return self._offsets[key]
 
 
 class _AlignedBuffer(schema.BufferT):

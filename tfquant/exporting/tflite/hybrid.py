@@ -1,4 +1,4 @@
-"""Integer weights beside float activations.
+"""Narrow weights beside float activations.
 
 No DEQUANTIZE here has a scale for each channel, since some runtimes apply its first scale to all, without an error.
 """
@@ -15,6 +15,17 @@ from tfquant.exporting.tflite.storage import Weight
 
 _GROUP = 32
 """The blockwise kernel's groups are multiples of this."""
+
+_BLOCKWISE_VERSION = 14
+"""Before 2.1, LiteRT takes version 13 even where it has only a kernel that ignores the scales. It refuses this."""
+
+_ACTIVATIONS = {code: name for name, code in vars(schema.ActivationFunctionType).items() if name.isupper()}
+
+_FEWEST_HYBRID = 1024
+"""A convolution with fewer weights is faster in float. The stock converter draws the same line."""
+
+_FEWEST_HALVED = 128
+"""With fewer values, a constant saves less than its DEQUANTIZE takes."""
 
 
 @dataclass
@@ -54,19 +65,29 @@ class Hybrid:
         where, (y,) = PRODUCTS[op.kind], op.outputs
         if not (channels := kernel.along(where.axis)) or not channels.axes:
             return None
-        activation, op.options.fusedActivationFunction = op.options.fusedActivationFunction, 0
-        zeros = constant(np.zeros(channels.scale.size, np.float32), f"{y.layer}/zeros")
-        inputs = [op.inputs[0], self._float(channels.stored(scaled=False)), *op.inputs[2 : where.bias], zeros]
-        sums = self.graph.add(op.kind, inputs, y.like("sums"), op.options, op.version)
-        bias = next((x for x in op.inputs[where.bias :] if x is not ABSENT), zeros)
-        scaled = self._apply("MUL", sums, channels.scale.ravel())
-        return self.graph.add("ADD", [scaled, bias], y, schema.AddOptionsT(activation))
-
-    def dynamic_dense(self, op: Op, x: Operand, kernel: Weight) -> Operand | None:
-        """The kernel rounds each row of `x` to 8 bits itself, and multiplies on integers."""
-        if not (channels := kernel.along(0)):
+        scale = channels.scale.ravel()
+        bias = next((x for x in op.inputs[where.bias :] if x is not ABSENT), constant(0 * scale, y.layer))
+        if bias.values is None:
             return None
-        return self.graph.add(op.kind, [x, channels.stored(), *op.inputs[2:]], op.outputs[0], op.options, 12)
+        activation, op.options.fusedActivationFunction = op.options.fusedActivationFunction, 0
+        steps = constant(bias.values / scale, f"{y.layer}/bias")
+        inputs = [op.inputs[0], self._float(channels.stored(scaled=False)), *op.inputs[2 : where.bias], steps]
+        sums = self.graph.add(op.kind, inputs, y.like("sums"), op.options, op.version)
+        return self.graph.add("MUL", [sums, constant(scale, f"{y.layer}/scale")], y, schema.MulOptionsT(activation))
+
+    def dynamic_product(self, op: Op, x: Operand, kernel: Weight) -> Operand | None:
+        """The kernel rounds each row or image of `x` to 8 bits itself, and multiplies on integers."""
+        where = PRODUCTS[op.kind]
+        is_grouped = op.kind == "CONV_2D" and x.shape[-1] != kernel.integers.shape[-1]
+        if not where.hybrid_version or is_grouped or not (channels := kernel.along(where.axis)):
+            return None
+        if op.kind != "FULLY_CONNECTED" and kernel.integers.size < _FEWEST_HYBRID:
+            floats = constant(np.float32(channels.integers * channels.scale), kernel.name)
+            return self.graph.add(op.kind, [x, floats, *op.inputs[2:]], op.outputs[0], op.options, op.version)
+        stored = channels.stored()
+        if op.kind != "FULLY_CONNECTED":
+            stored.quantize("int8", np.resize(channels.scale, stored.shape[where.axis]), axis=where.axis)
+        return self.graph.add(op.kind, [x, stored, *op.inputs[2:]], op.outputs[0], op.options, where.hybrid_version)
 
     def grouped_dense(self, op: Op, x: Operand, kernel: Weight) -> Operand | None:
         """The same for 4-bit groups. It has no zero points, so they are a second product, with each group's sum."""
@@ -81,11 +102,12 @@ class Hybrid:
         stored.fields.quantization = schema.QuantizationParametersT(
             detailsType=schema.QuantizationDetails.BlockwiseQuantization, details=details
         )
-        if not kernel.zero_point.any():
-            return self.graph.add(op.kind, [x, stored, *op.inputs[2:]], y, op.options, 13)
-
+        # Before LiteRT 2.4, the built-in kernel drops a fused activation.
         activation, op.options.fusedActivationFunction = op.options.fusedActivationFunction, 0
-        main = self.graph.add(op.kind, [x, stored, *op.inputs[2:]], y.like("main"), op.options, 13)
+        main = self.graph.add(op.kind, [x, stored, *op.inputs[2:]], y.like("main"), op.options, _BLOCKWISE_VERSION)
+        if not kernel.zero_point.any():
+            return self.graph.add(_ACTIVATIONS[activation], [main], y) if activation else main
+
         ones = constant(np.ones((1, depth // groups), np.float32), f"{y.layer}/ones")
         offsets = self._float(constant((-kernel.zero_point * scale).astype(np.float16), f"{y.layer}/offsets"))
         rows = int(np.prod(y.shape)) // units if y.is_static else -1
@@ -104,3 +126,18 @@ class Hybrid:
     def _apply(self, kind: str, x: Operand, values: np.ndarray) -> Operand:
         options = getattr(schema, f"{kind.title()}OptionsT")()
         return self.graph.add(kind, [x, constant(values, f"{x.layer}/constant")], x.like(kind.lower()), options)
+
+
+def halve_weights(graph: Subgraph) -> None:
+    """Stores the float constants as float16, in place. One with a value beyond that format stays as it is."""
+
+    @functools.cache
+    def halved(x: Operand) -> Operand:
+        if x.values is None or x.values.size < _FEWEST_HALVED or np.abs(x.values).max() > np.finfo(np.float16).max:
+            return x
+        return graph.add("DEQUANTIZE", [constant(x.values.astype(np.float16), x.fields.name)], x.like("float"), None, 3)
+
+    def halve_inputs(op: Op) -> None:
+        op.inputs = list(map(halved, op.inputs))
+
+    graph.rewrite(halve_inputs)

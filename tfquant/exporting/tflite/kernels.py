@@ -10,13 +10,15 @@ class Product(NamedTuple):
     bias: int
     axis: int
     int4_version: int
+    hybrid_version: int
+    """That of the kernel which rounds a float input itself."""
 
 
 PRODUCTS = {
-    "CONV_2D": Product(input=0, bias=2, axis=0, int4_version=7),
-    "DEPTHWISE_CONV_2D": Product(input=0, bias=2, axis=3, int4_version=7),
-    "FULLY_CONNECTED": Product(input=0, bias=2, axis=0, int4_version=10),
-    "TRANSPOSE_CONV": Product(input=2, bias=3, axis=0, int4_version=0),
+    "CONV_2D": Product(input=0, bias=2, axis=0, int4_version=7, hybrid_version=5),
+    "DEPTHWISE_CONV_2D": Product(input=0, bias=2, axis=3, int4_version=7, hybrid_version=6),
+    "FULLY_CONNECTED": Product(input=0, bias=2, axis=0, int4_version=10, hybrid_version=12),
+    "TRANSPOSE_CONV": Product(input=2, bias=3, axis=0, int4_version=0, hybrid_version=0),
 }
 
 RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE")

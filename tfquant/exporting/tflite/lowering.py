@@ -5,13 +5,14 @@ Any other stays in float, between DEQUANTIZE and QUANTIZE. No range is estimated
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tfquant.errors import TfquantError
+from tfquant.exporting.job import Options, type_for
 from tfquant.exporting.source import Rounding
 from tfquant.exporting.tflite.editor import ABSENT, Op, Operand, QuantizedType, Subgraph, constant
 from tfquant.exporting.tflite.fusion import pool_to_convolution
@@ -20,6 +21,9 @@ from tfquant.exporting.tflite.kernels import FIXED_OUTPUTS, KEEP_GRID, MOVES, PR
 from tfquant.exporting.tflite.storage import Weight, activation_type, weight_of
 from tfquant.graph import Note
 from tfquant.runtimes.session import to_integers
+
+_KEEP_SAMPLES = ("RESHAPE", "EXPAND_DIMS", "PAD", "TRANSPOSE")
+"""What stands between a convolution's input and its operator. None of it changes a sample's extremes."""
 
 
 @dataclass
@@ -32,37 +36,43 @@ class Lowering:
     notes: list[Note] = field(default_factory=list)
     dynamic: list[str] = field(default_factory=list)
     """The layers whose kernels round their own inputs."""
-    interface: dict[str, QuantizedType] = field(default_factory=dict)
+    _raw: set[Operand] = field(default_factory=set)
+    """The integer inputs that are not on the model's grid."""
     _targets: dict[Operand, QuantizedType | None] = field(default_factory=dict)
     _converted: dict[tuple[Operand, QuantizedType | None], Operand] = field(default_factory=dict)
-
-    _unrounded: dict[Operand, Operand] = field(default_factory=dict)
-    """For each tensor with a scale for each token, what it was rounded from."""
+    _unrounded: dict[tuple[Operand, bool], Operand] = field(default_factory=dict)
+    """For each tensor that is rounded at run time, and whether a whole sample shares a scale: its source."""
 
     def __post_init__(self) -> None:
         self._weight, self._hybrid = functools.cache(weight_of), Hybrid(self.graph)
 
-    def run(self, input_types: Mapping[str, str], output_types: Mapping[str, str]) -> None:
-        """The main subgraph is given the wanted type of each input and output, by name and in order."""
-        graph = self.graph
+    def run(self, inputs: Sequence[str] = (), outputs: Sequence[str] = (), options: Options | None = None) -> None:
+        """The main subgraph is given the names of its inputs and outputs, and the options that say their types."""
+        graph, options = self.graph, options or Options()
         self._find_targets()
-        for x, (name, dtype) in zip(graph.inputs, input_types.items(), strict=False):
-            if x.is_float and dtype != "float32":
+        for x, name in zip(graph.inputs, inputs, strict=False):
+            dtype = type_for(name, options.input_type)
+            if grid := options.input_grid(name):
+                self._raw.add(x.quantize(dtype, *grid))
+            elif x.is_float and dtype != "float32":
                 x.quantize(*self._port(name, self._targets[x], dtype))
         graph.rewrite(self._lower)
-        for index, (name, dtype) in enumerate(output_types.items() or [("", "float32")] * len(graph.outputs)):
-            y = graph.outputs[index]
+        for index, name in enumerate(outputs or [""] * len(graph.outputs)):
+            y, dtype = graph.outputs[index], type_for(name, options.output_type)
             is_integer = _is_real(y) and dtype != "float32"
             graph.outputs[index] = self._convert(y, self._port(name, y.grid, dtype) if is_integer else None)
         graph.prune()
 
     def _lower(self, op: Op) -> Operand | None:
-        op.inputs = [self._convert(x, self._targets[x]) if x.grid and x.dtype == "uint8" else x for x in op.inputs]
+        op.inputs = list(map(self._entered, op.inputs))
         x = op.inputs[0] if op.inputs else ABSENT
         if (rounding := self.markers.get(op)) and rounding.grid.scaler:
-            if not rounding.grid.scaler.spatial:
-                self._unrounded[x] = op.inputs[1]
+            self._unrounded[x, bool(rounding.grid.scaler.spatial)] = op.inputs[1]
             return x
+        if op.kind in _KEEP_SAMPLES and (source := self._unrounded.get((x, True))):
+            unrounded = op.outputs[0].like("unrounded")
+            inputs = [self._convert(source, None), *op.inputs[1:]]
+            self._unrounded[op.outputs[0], True] = self.graph.add(op.kind, inputs, unrounded, op.options, op.version)
         if rounding:
             return self._convert(x, activation_type(rounding))
         if op.kind == "CAST" and x in self.graph.inputs and (grid := self._targets[op.outputs[0]]):
@@ -70,6 +80,15 @@ class Lowering:
         if op.kind == "SHAPE" or (op.kind in ("ARG_MAX", "ARG_MIN") and x.dtype == "int8") or self._make_integer(op):
             return None
         return self._in_float(op)
+
+    def _entered(self, x: Operand) -> Operand:
+        """An integer input as the kernels take it: signed, and on the model's grid."""
+        if x not in self._raw and not (x.grid and x.dtype == "uint8"):
+            return x
+        target = self._targets[x]
+        # Between other types, QUANTIZE either has no kernel or a coarse multiplier.
+        is_direct = target and (x.dtype, target.dtype) == ("uint8", "int8")
+        return self._convert(x if is_direct or x.grid == target else self._convert(x, None), target)
 
     def _integer_input(self, x: Operand, grid: QuantizedType) -> Operand | None:
         """Integers, such as pixels, that are cast to float and then rounded, are on a grid with the scale 1."""
@@ -85,18 +104,19 @@ class Lowering:
         weight = self._weight(op.inputs[is_product]) if op.inputs else None
         if weight and is_product:
             op.inputs = [x if index == 1 else self._convert(x, None) for index, x in enumerate(op.inputs)]
-            result = (op.kind == "FULLY_CONNECTED" and self._dense(op, weight)) or self._hybrid.product(op, weight)
+            result = self._rounding_product(op, weight) or self._hybrid.product(op, weight)
         else:
             result = self._hybrid.lookup(op, weight) if weight else None
         op.inputs = op.inputs if result else [self._convert(x, None) for x in op.inputs]
         return result
 
-    def _dense(self, op: Op, kernel: Weight) -> Operand | None:
-        """LiteRT has kernels that round a float input as it comes."""
-        x = self._convert(self._unrounded.get(op.inputs[0], op.inputs[0]), None)
-        rounds = op.inputs[0] in self._unrounded
-        y = self._hybrid.dynamic_dense(op, x, kernel) if rounds else None
-        if not y and self.pack and (rounding := op.inputs[1].rounding) and rounding.grid.is_grouped:
+    def _rounding_product(self, op: Op, kernel: Weight) -> Operand | None:
+        """LiteRT has kernels that round a float input as it comes: by token if dense, and otherwise by sample."""
+        is_dense = op.kind == "FULLY_CONNECTED"
+        source = self._unrounded.get((op.inputs[0], not is_dense))
+        x = self._convert(source or op.inputs[0], None)
+        y = self._hybrid.dynamic_product(op, x, kernel) if source else None
+        if not y and is_dense and self.pack and (rounding := op.inputs[1].rounding) and rounding.grid.is_grouped:
             y = self._hybrid.grouped_dense(op, x, kernel)
         self.dynamic += op.layers[:1] if y else []
         return y
@@ -223,7 +243,6 @@ class Lowering:
             raise TfquantError(f"{name!r} is not quantized, so it cannot be {dtype}. Use float32 for it.")
         if np.dtype(grid.dtype).itemsize != np.dtype(dtype).itemsize:
             raise TfquantError(f"{name!r} was trained as {grid.dtype}, and {dtype} has another width. Use its own.")
-        self.interface[name] = grid.shifted(dtype)
         return grid.shifted(dtype)
 
     def _note(self, op: Op, text: str) -> None:

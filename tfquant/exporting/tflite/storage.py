@@ -1,5 +1,6 @@
 """The trained grids in TFLite's types."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -76,8 +77,7 @@ class Weight(NamedTuple):
         """As a constant. "int4" is for the weights that fit it. Unless it is `scaled`, it holds plain integers."""
         x = constant(self.integers.astype(np.int16) if dtype == "int16" else self.integers, self.name)
         if dtype == "int4" and self.bits <= 4:
-            nibbles = np.append(self.integers, np.zeros(self.integers.size % 2, np.int8)).view(np.uint8) & 15
-            x.data = nibbles[::2] | nibbles[1::2] << 4
+            x.data = _packed(self.integers)
         else:
             dtype = x.dtype
         if not scaled:
@@ -97,6 +97,28 @@ def weight_of(x: Operand) -> Weight | None:
     integers = np.rint(x.data / scale + zero_point).astype(np.int8 if grid.format.bits <= 8 else np.int16, order="C")
     runs = tuple(slice(None, None, _run_length([scale, zero_point], axis)) for axis in range(scale.ndim))
     return Weight(x.fields.name, grid.format.bits, integers, np.array(scale[runs]), np.array(zero_point[runs]))
+
+
+def integers_of(kernel: Operand) -> np.ndarray:
+    """Those of a stored kernel, in its shape."""
+    data = np.asarray(kernel.data)
+    if kernel.dtype != "int4":
+        return data
+    nibbles = np.stack([data << 4, data], -1).view(np.int8) >> 4
+    return nibbles.ravel()[: math.prod(kernel.shape)].reshape(kernel.shape)
+
+
+def with_integers(kernel: Operand, integers: np.ndarray, dtype: str | None = None) -> Operand:
+    """A kernel with the same scales, and by default the same type."""
+    grid, dtype = kernel.fields.quantization, dtype or kernel.dtype
+    x = constant(np.ascontiguousarray(integers), kernel.fields.name)
+    x.data = _packed(integers) if dtype == "int4" else x.data
+    return x.quantize(dtype, grid.scale, int(grid.zeroPoint[0]), grid.quantizedDimension)
+
+
+def _packed(integers: np.ndarray) -> np.ndarray:
+    nibbles = np.append(integers, np.zeros(integers.size % 2, np.int8)).view(np.uint8) & 15
+    return nibbles[::2] | nibbles[1::2] << 4
 
 
 def _run_length(arrays: list[np.ndarray], axis: int) -> int:

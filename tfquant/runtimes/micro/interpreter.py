@@ -29,11 +29,8 @@ class Interpreter:
             self._process = Popen([sys.executable, _WORKER], stdin=PIPE, stdout=PIPE, stderr=log)
         resources.enter_context(self._process)
         resources.callback(self._process.kill)
-        sizes = self._ask((content, output_count, str(self._log)))
-        self.arena_size: int = sizes[0]
+        self.arena_size: int = self._ask((content, output_count, str(self._log)))
         """The fewest bytes that the file loads in."""
-        self.persistent_size: int = sizes[1]
-        """The part of those that holds no tensor's values."""
 
     def __call__(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         return self._ask([np.ascontiguousarray(x) for x in inputs])

@@ -47,7 +47,7 @@ def serve(requests: BinaryIO, answers: BinaryIO) -> None:
         middle = (too_small + size) // 32 * 16
         too_small, size = (too_small, middle) if loads_in(middle) else (middle, size)
     os.truncate(log, 0)
-    answer((size, sizes["tail"]))
+    answer(size)
 
     while True:
         for index, x in enumerate(pickle.load(requests)):

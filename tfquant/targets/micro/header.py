@@ -25,7 +25,7 @@ class Example(NamedTuple):
 
 
 def c_source(
-    stem: str, content: bytes, metadata: Metadata, example: Example, operators: list[str], arena_size: int | None
+    stem: str, content: bytes, metadata: Metadata, example: Example, operators: list[str], arenas: Mapping[str, int]
 ) -> bytes:
     """Every identifier starts with `stem`, so that one firmware can hold several models."""
     (prefix,) = _identifiers([stem], "model")
@@ -36,7 +36,7 @@ def c_source(
     return template.render(
         prefix=prefix if prefix[0].isalpha() else f"model_{prefix}",
         content=np.frombuffer(content, np.uint8),
-        arena_size=arena_size,
+        arenas=arenas,
         methods=list(map(resolver_method, operators)),
         runtime=example.runtime,
         sides={side: list(zip(_identifiers(ports, side), ports.items(), strict=True)) for side, ports in sides.items()},

@@ -7,6 +7,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tfquant.exporting.tflite.editor import Op, Operand, Subgraph, constant
+from tfquant.exporting.tflite.kernels import version_for
 from tfquant.runtimes.session import to_integers
 from tfquant.targets.micro.kernels import FLOAT_ONLY, MOST_CONCATENATED
 
@@ -50,29 +51,13 @@ class _Rewriter:
             if count > 1:
                 shape = (*x.shape[:axis], x.shape[axis] * count, *x.shape[axis + 1 :])
                 rows = self.graph.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
-                x = self.graph.reshape(self._concatenate([rows] * count, 1), shape)
+                x = self.graph.reshape(concatenate(self.graph, [rows] * count, 1), shape)
         return x
 
     def long_concatenation(self, op: Op) -> Operand | None:
         if op.kind != "CONCATENATION" or len(op.inputs) <= MOST_CONCATENATED:
             return None
-        return self._concatenate(op.inputs, op.options.axis)
-
-    def dense(self, op: Op) -> Operand | None:
-        """Only convolutions take a scale for each channel together with 4-bit weights or 16-bit inputs."""
-        if op.kind != "FULLY_CONNECTED" or not (op.inputs[1].grid and op.inputs[0].grid):
-            return None
-        (x, kernel, bias), (y,) = op.inputs, op.outputs
-        if kernel.fields.quantization.scale.size == 1 or (kernel.dtype, x.dtype) == ("int8", "int8"):
-            return None
-        units, depth = kernel.shape
-        rows = math.prod(x.shape) // depth
-        filters = kernel.reshaped((units, 1, 1, depth))
-        filters.data = kernel.data
-        options = schema.Conv2DOptionsT(schema.Padding.VALID, 1, 1, op.options.fusedActivationFunction)
-        inputs = [self.graph.reshape(x, (1, 1, rows, depth)), filters, bias]
-        result = self.graph.add("CONV_2D", inputs, y.reshaped((1, 1, rows, units)), options, 7)
-        return self.graph.reshape(result, y.shape)
+        return concatenate(self.graph, op.inputs, op.options.axis)
 
     def clamp(self, op: Op) -> Operand | None:
         if op.kind not in _CLAMPS:
@@ -106,13 +91,16 @@ class _Rewriter:
         inputs = [self.graph.add("DEQUANTIZE", [x], x.like("float"), None, 3) if x.grid else x for x in op.inputs]
         return self.graph.add("QUANTIZE", [self.graph.add(op.kind, inputs, y.like("float"), op.options)], y, None, 2)
 
-    def _concatenate(self, parts: list[Operand], axis: int) -> Operand:
-        while len(parts) > 1:
-            joined, shape = parts[:MOST_CONCATENATED], list(parts[0].shape)
-            shape[axis] = sum(x.shape[axis] for x in joined)
-            y = self.graph.add("CONCATENATION", joined, parts[0].reshaped(shape), schema.ConcatenationOptionsT(axis), 2)
-            parts = [y, *parts[MOST_CONCATENATED:]]
-        return parts[0]
+
+def concatenate(graph: Subgraph, parts: list[Operand], axis: int) -> Operand:
+    """In as many steps as the kernel needs."""
+    while len(parts) > 1:
+        joined, shape = parts[:MOST_CONCATENATED], list(parts[0].shape)
+        shape[axis] = sum(x.shape[axis] for x in joined)
+        version = version_for("CONCATENATION", parts[0].dtype)
+        y = graph.add("CONCATENATION", joined, parts[0].reshaped(shape), schema.ConcatenationOptionsT(axis), version)
+        parts = [y, *parts[MOST_CONCATENATED:]]
+    return parts[0]
 
 
 def adapt(graph: Subgraph) -> None:
@@ -120,7 +108,7 @@ def adapt(graph: Subgraph) -> None:
     each = _Rewriter(graph)
     for rewrites in (
         (each.upsampling, each.negative_ids),
-        (each.tile, each.long_concatenation, each.dense, each.clamp, each.select, each.float_kernel),
+        (each.tile, each.long_concatenation, each.clamp, each.select, each.float_kernel),
     ):
         for rewrite in rewrites:
             graph.rewrite(rewrite)

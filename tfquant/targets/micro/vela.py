@@ -8,10 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from ai_edge_litert import schema_py_generated as schema
+
+from tfquant.exporting.tflite.editor import Operand
 from tfquant.exporting.tflite.flatbuffer import read
 from tfquant.files import scratch_folder
+from tfquant.targets.micro.arena import size_of
 
 _MEMORIES = {"SRAM": "sram", "DRAM": "dram", "On-chip Flash": "on_chip_flash", "Off-chip Flash": "off_chip_flash"}
+_PLAN_HEADER = 3
+"""The words before the offsets: a version, a subgraph and their number."""
 
 
 @dataclass(frozen=True)
@@ -74,4 +80,13 @@ def compile_for(accelerator: str, content: bytes) -> Compiled:
     memory = {name: round(1024 * float(figures[f"{key}_memory_used"])) for name, key in _MEMORIES.items()}
     used = {name: size for name, size in memory.items() if size}
     estimate = Estimate(accelerator, used, round(float(figures["cycles_total"])), cpu_ops)
-    return Compiled(compiled, estimate, memory[figures["feature_map_storage_area"]])
+    return Compiled(compiled, estimate, _planned_size(compiled))
+
+
+def _planned_size(compiled: bytes) -> int:
+    """Vela's own figure leaves out the fast scratch tensor, which TFLite Micro allocates too."""
+    model = schema.ModelT.InitFromPackedBuf(compiled, 0)
+    (plan,) = (entry for entry in model.metadata if entry.name == b"OfflineMemoryAllocation")
+    offsets = model.buffers[plan.buffer].data.view("int32")[_PLAN_HEADER:].tolist()
+    tensors = [Operand(x) for graph in model.subgraphs for x in graph.tensors]
+    return max((offset + size_of(x) for offset, x in zip(offsets, tensors, strict=True) if offset >= 0), default=0)

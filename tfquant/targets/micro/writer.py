@@ -15,9 +15,11 @@ from tfquant.exporting.tflite.editor import Subgraph
 from tfquant.exporting.tflite.flatbuffer import read, write
 from tfquant.exporting.tflite.writer import write_tflite
 from tfquant.runtimes.micro.interpreter import Interpreter
-from tfquant.runtimes.session import Metadata, Session
+from tfquant.runtimes.session import Session
+from tfquant.targets.micro.arena import CORES, arena_size, peak_by_layer
 from tfquant.targets.micro.header import Example, c_source
 from tfquant.targets.micro.kernels import first_failing, refuse_missing
+from tfquant.targets.micro.limits import meet_limits
 from tfquant.targets.micro.rewrites import adapt
 from tfquant.targets.micro.vela import Estimate, compile_for
 
@@ -32,19 +34,29 @@ class Footprint(Findings):
 
     model_size: int
     operators: list[str]
-    arena_size: int | None = None
+    arena_size: int
+    """Enough for each of `arenas`."""
+    arenas: dict[str, int]
+    """By Cortex-M core with CMSIS-NN, and for the reference kernels on this "host" if TFLite Micro is installed."""
+    peak: dict[str, int]
+    """By layer, the bytes that are in use when the most are."""
     vela: Estimate | None = None
     not_checked: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        arena = f", arena {self.arena_size:,} bytes" if self.arena_size else ""
-        lines = [f"On the device: model {self.model_size:,} bytes{arena}; operators {', '.join(self.operators)}"]
+        arenas = ", ".join(f"{core} {size:,}" for core, size in self.arenas.items())
+        lines = [
+            f"On the device: model {self.model_size:,} bytes, arena {self.arena_size:,} bytes ({arenas})",
+            f"Operators: {', '.join(self.operators)}",
+        ]
         lines += [str(self.vela)] if self.vela else []
         return "\n".join([*lines, *(f"Not checked: {what}. That needs {_INSTALL}" for what in self.not_checked)])
 
 
 def write_file(source: Source, options: Options, *, as_header: bool) -> Artifact:
     """With an accelerator, a `.tflite` file is what Vela compiles, and a header holds what Vela makes of it."""
+    if options.float16:
+        raise TfquantError("TFLite Micro has no float16. Leave it out, and quantize the model.")
     subgraphs: list[Subgraph] = []
 
     def edit(lowered: list[Subgraph]) -> None:
@@ -52,12 +64,15 @@ def write_file(source: Source, options: Options, *, as_header: bool) -> Artifact
         for subgraph in subgraphs:
             adapt(subgraph)
         refuse_missing(subgraphs)
+        for subgraph in subgraphs:
+            meet_limits(subgraph)
 
     artifact = write_tflite(source, replace(options, accelerator=None), edit)
     session, content = artifact.session, artifact.content
     size = session.batch_size or 1
     feed = session.feed([x.take(range(size), 0, mode="wrap") for x in source.sample])
-    arena_size, persistent_size, not_checked, compiled = None, None, [], None
+    arenas = {core: arena_size(subgraphs, core) for core in CORES}
+    peak, not_checked, compiled = peak_by_layer(subgraphs[0], max(CORES, key=arenas.__getitem__)), [], None
 
     def load(content: bytes, output_count: int) -> Interpreter:
         interpreter = Interpreter(content, output_count)
@@ -66,10 +81,9 @@ def write_file(source: Source, options: Options, *, as_header: bool) -> Artifact
 
     if find_spec("tflite_micro"):
         interpreter = _attempt("TFLite Micro", load, content, subgraphs)
-        session, arena_size = interpreter.session(like=session), interpreter.arena_size
-        persistent_size = interpreter.persistent_size
+        session, arenas["host"] = interpreter.session(like=session), interpreter.arena_size
     else:
-        not_checked.append("that the file runs in TFLite Micro, and its arena")
+        not_checked.append("that the file runs in TFLite Micro")
     if (accelerator := options.accelerator) and find_spec("ethosu"):
         compiled = _attempt("Vela", lambda content, _: compile_for(accelerator, content), content, subgraphs)
     elif accelerator and as_header:
@@ -78,15 +92,17 @@ def write_file(source: Source, options: Options, *, as_header: bool) -> Artifact
         not_checked.append(f"what Vela runs on the {accelerator}, and its memory and cycles")
 
     if compiled and as_header:
-        # The runtime's own bookkeeping is at most what it is for all the operators.
         content, subgraphs = compiled.content, read(compiled.content)
-        arena_size = persistent_size and compiled.tensor_size + persistent_size
+        arenas = {core: arena_size(subgraphs, core, compiled.tensor_size) for core in CORES}
     operators = sorted({op.kind for subgraph in subgraphs for op in subgraph.ops})
-    footprint = Footprint(len(content), operators, arena_size, compiled and compiled.estimate, not_checked)
+    estimate = compiled.estimate if compiled else None
+    footprint = Footprint(len(content), operators, max(arenas.values()), arenas, peak, estimate, not_checked)
     if as_header:
         example = _test_vector(source, session)
-        content = c_source(options.stem, content, session.metadata, example, operators, arena_size)
-    return replace(artifact, content=content, session=session, findings=footprint)
+        content = c_source(options.stem, content, session.metadata, example, operators, arenas)
+    return replace(
+        artifact, content=content, session=session, findings=footprint, needs={} if as_header else artifact.needs
+    )
 
 
 def _test_vector(source: Source, session: Session) -> Example:
@@ -102,7 +118,7 @@ def _attempt(tool: str, use: Callable[[bytes, int], Result], content: bytes, sub
         return use(content, len(subgraphs[0].outputs))
     except RuntimeError as error:
         names = [x.fields.name for x in subgraphs[0].inputs]
-        op = first_failing(subgraphs, lambda part: use(write(part, names, ["part"], Metadata()), 1))
+        op = first_failing(subgraphs, lambda part: use(write(part, names, ["part"], {}), 1))
         has_many_axes = any(len(x.shape) > 4 for x in op.inputs)
         raise TfquantError(
             f"{op.layers[0]} uses {op.kind} in a way that {tool} does not take: {str(error).rstrip('.')}. "

@@ -48,5 +48,8 @@ class OnnxRuntime(Target):
             return Loading(_EXACT_PRODUCTS)
         return Loading(None, kernels.avoid_saturation(graph))
 
+    def check(self, graph: ir.Graph) -> None:
+        """Loading the file shows that."""
+
     def float_ops(self, graph: ir.Graph) -> None:
         """The session itself shows them."""
