@@ -56,6 +56,7 @@ nav:
       - transformers.md
       - tflite.md
       - microcontrollers.md
+      - budgets.md
       - streaming.md
       - ryzen-ai.md
       - gpu.md

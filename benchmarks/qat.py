@@ -26,6 +26,11 @@ def fit(model: Any, train: tuple[np.ndarray, np.ndarray], rate: float, epochs: i
     model.fit(*train, batch_size=BATCH_SIZE, epochs=epochs, verbose=0)
 
 
+def training_set(folder: str, case: Case) -> tuple[np.ndarray, np.ndarray]:
+    images, labels = load_digits(folder)[0]
+    return case.inputs(np.rint(images[..., None] * 255)), labels
+
+
 def score(model: Any, case: Case) -> str:
     with tempfile.TemporaryDirectory() as folder:
         return f"{case.top1(run_onnx(tfquant.export(model, Path(folder, 'model.onnx')).path, case.x)):.2f}"
@@ -55,9 +60,7 @@ if __name__ == "__main__":
     parser.add_argument("--runs", nargs="+", choices=LEARNING_RATES, default=["int8", "tfmot", "w4a4", "w2a4"])
     parser.add_argument("--epochs", type=int, default=4)
     arguments = parser.parse_args()
-    images, labels = load_digits(arguments.train)[0]
     columns = {}
     for case in map(Case, arguments.cases):
-        train = case.inputs(np.rint(images[..., None] * 255)), labels
-        columns[case.name] = measure(case, train, arguments.runs, arguments.epochs)
+        columns[case.name] = measure(case, training_set(arguments.train, case), arguments.runs, arguments.epochs)
     print_table(columns)

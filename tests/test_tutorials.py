@@ -55,6 +55,14 @@ def test_from_fit_to_a_header(tmp_path):
 
 
 @pytest.mark.slow
+def test_from_a_chips_flash_and_ram_to_a_header(tmp_path):
+    scores = run("fit_a_chip.py", tmp_path, "--epochs", "2")
+    assert scores["quantized accuracy"] > scores["float accuracy"] - 1.5 > 85
+    sizes = dict(re.findall(r"#define MODEL_(ARENA|DATA)_SIZE (\d+)", (tmp_path / "model.h").read_text()))
+    assert int(sizes["DATA"]) <= 16_000 and int(sizes["ARENA"]) <= 12_000
+
+
+@pytest.mark.slow
 def test_every_number_format_trains(tmp_path):
     scores = run("number_formats.py", tmp_path, "--epochs", "3")
     assert len(scores) == 6

@@ -7,6 +7,7 @@ from tfquant.exporting import dump, export
 from tfquant.formats.fake import fake_quantize
 from tfquant.layers import Quantizer, QuantizeWrapper
 from tfquant.loading import load
+from tfquant.pruning import prune
 from tfquant.ptq import calibrate, quantize
 from tfquant.recipe import Recipe, Rule
 from tfquant.registry import QuantizeConfig, register
@@ -31,6 +32,7 @@ __all__ = [
     "formats",
     "inspect",
     "load",
+    "prune",
     "quantize",
     "register",
     "run",

@@ -12,6 +12,7 @@ COMMANDS = {
     "inspect": "Shows what each layer would become, and why.",
     "compare": "Shows where a quantized model loses accuracy, or what an exported file gives in its runtime.",
     "search": "Finds a mixed-precision recipe for a budget.",
+    "prune": "Cuts the channels that matter least, and writes the smaller float model.",
 }
 
 
@@ -42,9 +43,7 @@ def make_parser() -> ArgumentParser:
     _add_data(export, "inputs to check the file on; without them they are generated", required=False)
     export.add_argument("--no-float", dest="allow_float", action="store_false", help="fail if anything runs in float")
     export.add_argument("--target", help="the runtime or chip to write for; the default is the recipe's")
-    export.add_argument("--accelerator", help="the NPU to compile for, where the target has several")
-    for flag in ("--input-type", "--output-type"):
-        export.add_argument(flag, type=_types, default="float32", help="float32, int8, uint8, int16, or a=int8,b=int16")
+    _add_interface(export)
     export.add_argument("--input-range", type=_numbers, metavar="LOW,HIGH", help="of raw values: 0,255 for a camera")
     export.add_argument("--labels", metavar="FILE", help="class names, one a line, for a .tflite file's metadata")
     export.add_argument("--batch-size", type=int, help="fix the batch dimension")
@@ -78,13 +77,30 @@ def make_parser() -> ArgumentParser:
 
     search = command("search", json=True)
     search.add_argument("-o", "--output", help="the recipe file to write; without it, the recipe is printed")
-    budget = search.add_mutually_exclusive_group(required=True)
-    budget.add_argument("--average-bits", type=float, help="over the weights")
-    budget.add_argument("--max-bytes", type=int)
-    budget.add_argument("--min-sqnr", type=float, help="in dB")
-    _add_recipe(search)
-    _add_data(search, "typical inputs", required=True)
+    search.add_argument("--average-bits", type=float, help="over the weights")
+    search.add_argument("--min-sqnr", type=float, help="in dB")
+    search.add_argument("--max-drop", type=float, help="in accuracy, where 0.01 is a point, or in mean squared error")
+    search.add_argument("--labels", metavar="FILE", help="a .npy or .csv file, if the data holds no labels")
+    _add_budgets(search)
+
+    prune = command("prune", output="the .h5 or .keras file to write")
+    prune.add_argument("--keep", type=float, help="in place of budgets, the share of each layer's channels to keep")
+    _add_budgets(prune)
     return parser
+
+
+def _add_budgets(parser: ArgumentParser) -> None:
+    parser.add_argument("--max-bytes", type=int, help="the exported file's size, if the recipe has a target")
+    parser.add_argument("--max-arena", type=int, help="the bytes of RAM for a microcontroller's arena")
+    _add_interface(parser)
+    _add_recipe(parser)
+    _add_data(parser, "typical inputs", required=True)
+
+
+def _add_interface(parser: ArgumentParser) -> None:
+    parser.add_argument("--accelerator", help="the NPU to compile for, where the target has several")
+    for flag in ("--input-type", "--output-type"):
+        parser.add_argument(flag, type=_types, default="float32", help="float32, int8, uint8, int16, or a=int8,b=int16")
 
 
 def _add_recipe(parser: ArgumentParser) -> None:

@@ -134,8 +134,9 @@ def test_input_figures_match_numpy():
 @pytest.mark.parametrize("role", ["weight", "activation"])
 def test_alone_is_what_quantizing_only_that_part_gives(role):
     model, rule = mlp("a", "b", "c"), {"weight": "int4", "activation": "uint5"}
-    whole = tfquant.quantize(model, ROWS, Recipe([Rule(**rule)], equalize=False, correct_bias=False))
-    only = Recipe([Rule(name="b", **{role: rule[role]}, input="float32")], equalize=False, correct_bias=False)
+    apart = {"equalize": False, "correct_bias": False, "compensate": False}  # No layer makes up for another.
+    whole = tfquant.quantize(model, ROWS, Recipe([Rule(**rule)], **apart))
+    only = Recipe([Rule(name="b", **{role: rule[role]}, input="float32")], **apart)
     expected = capped_sqnr(model(ROWS), tfquant.quantize(model, ROWS, only)(ROWS))
     layer = by_name(tfquant.compare(model, whole, ROWS))["b"]
     assert getattr(layer, f"{role}s").output_sqnr == pytest.approx(expected, abs=0.01)

@@ -48,7 +48,7 @@ def test_the_solver_agrees_with_trying_everything(seed):
 
 def test_measures_the_rounding_that_quantize_uses():
     keras.utils.set_random_seed(0)
-    model, images = small_cnn(), normal(64, 8, 8, 1)
+    model, images = small_cnn(), normal(32, 8, 8, 1)
     base = Recipe([Rule(weight="int4")], equalize=False)
     noise = measure_widths(model, base, None, lambda inputs: batches(images, inputs), ["conv1", "classifier"], [2, 4])
     for name, row in zip(["conv1", "classifier"], noise, strict=True):
@@ -118,7 +118,9 @@ def test_a_name_that_nested_models_repeat():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "exactly one"),
+        ({}, "needs a budget"),
+        ({"max_arena": 9000}, "for a microcontroller"),
+        ({"max_drop": 0.1}, "needs labels"),
         ({"average_bits": 4, "max_bytes": 100}, "exactly one"),
         ({"average_bits": float("nan")}, "finite number"),
         ({"max_bytes": "1MB"}, "finite number"),
@@ -158,3 +160,44 @@ def test_a_budget_is_spent_over_groups_and_tables():
     recipe = tfquant.search(model, ids, max_bytes=budget, recipe="int4-groups")
     assert formats(model, recipe) == {"table": "int4", "inner": "uint8", "head": "int8_narrow"}
     assert tfquant.inspect(tfquant.quantize(model, ids, recipe)).bytes <= budget
+
+
+def narrow_network():
+    """Its kernels are so small that a scale for each channel is much of the file."""
+    layers_ = [layers.Conv1D(64, 1, activation="relu"), layers.DepthwiseConv1D(3), layers.Conv1D(64, 1)]
+    return as_if_trained(keras.Sequential([keras.Input((4, 4)), *layers_, layers.Flatten(), layers.Dense(4)]))
+
+
+@pytest.mark.parametrize(("target", "suffix"), [("tflite-micro", "tflite"), ("onnxruntime", "onnx")])
+def test_max_bytes_is_the_size_of_a_targets_file(target, suffix, tmp_path):
+    model, x = narrow_network(), ROWS.reshape(-1, 4, 4)
+
+    def size(recipe):
+        return tfquant.export(tfquant.quantize(model, x, recipe), tmp_path / f"m.{suffix}").size
+
+    with pytest.raises(TfquantError, match="nearest possible") as error:
+        tfquant.search(model, x, max_bytes=1000, recipe=target)
+    least = int(re.search(r"max_bytes=(\d+)", str(error.value))[1])
+    recipe = tfquant.search(model, x, max_bytes=least + 700, recipe=target)
+    assert least < size(recipe) <= least + 700 and '"granularity": "tensor"' in recipe.to_json()
+
+
+def test_an_arena_is_met_or_refused_with_the_tensors_that_set_it(tmp_path):
+    model, x = narrow_network(), ROWS.reshape(-1, 4, 4)
+    with pytest.raises(TfquantError, match=r"At its peak it holds [\d,]+ bytes for \w+.*tfquant\.prune") as error:
+        tfquant.search(model, x, max_arena=1000, recipe="tflite-micro")
+    least = int(re.search(r"max_arena=(\d+)", str(error.value))[1])
+    recipe = tfquant.search(model, x, max_arena=least, recipe="tflite-micro")
+    assert tfquant.export(tfquant.quantize(model, x, recipe), tmp_path / "m.h").findings.arena_size == least
+
+
+@pytest.mark.parametrize(("metric", "drop"), [(None, 0.04), ("mean_absolute_error", 0.03)])
+def test_max_drop_bounds_a_metric_whichever_way_it_runs(metric, drop):
+    model = two_branches()
+    exact = np.asarray(model(ROWS))
+    recipe = tfquant.search(model, ROWS, max_drop=drop, labels=exact if metric else exact.argmax(-1), metric=metric)
+    y = np.asarray(tfquant.quantize(model, ROWS, recipe)(ROWS))
+    assert (np.abs(y - exact).mean() if metric else np.mean(y.argmax(-1) != exact.argmax(-1))) <= drop
+    assert tfquant.inspect(model, recipe).average_bits < 6
+    with pytest.raises(TfquantError, match=r"costs more accuracy.*max_drop="):
+        tfquant.search(model, (ROWS, exact.argmax(-1)), max_drop=0.01, average_bits=2)

@@ -10,9 +10,10 @@ import tensorflow as tf
 
 from tfquant.analysis.units import Unit
 from tfquant.data import Sample
-from tfquant.diagnosis.twins import Twins, aliases
+from tfquant.diagnosis.twins import Twins
 from tfquant.errors import TfquantError
 from tfquant.graph import Node, is_float, quantizers_in
+from tfquant.graph.walking import aliases
 from tfquant.layers.usage import Usage
 from tfquant.metrics import Gap
 from tfquant.ptq.histogram import Histogram

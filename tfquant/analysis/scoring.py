@@ -46,6 +46,21 @@ class Scorer:
         return Score(self._copies[0].name, *values) if values else None
 
 
+def drop_of(metric: Any, results: Iterable[tuple[np.ndarray | None, Any, Any]]) -> float:
+    """How much worse the metric is for the quantized model, given each batch's labels and both models' outputs.
+
+    Which way is worse shows when the float outputs are shuffled.
+    """
+    scorer, shuffled, random = Scorer(metric or "accuracy"), Scorer(metric), np.random.default_rng(0)
+    for labels, reference, actual in results:
+        if labels is not None:
+            scorer.add(labels, reference, actual)
+            shuffled.add(labels, reference, random.permutation(np.ravel(reference)).reshape(np.shape(reference)))
+    score, chance = scorer.finish(), shuffled.finish()
+    assert score and chance
+    return (score.reference - score.quantized) * (1 if chance.quantized <= chance.reference else -1)
+
+
 def with_labels(stream: Iterable[Batch], labels: Any, uses_all: bool) -> Iterator[Batch]:
     """Gives each batch its share of `labels`."""
     labels, start = np.atleast_1d(np.asarray(labels)), 0

@@ -1,26 +1,32 @@
 """`search`: a bit width for each layer's weights, within a budget."""
 
 import functools
+import itertools
 import math
-import numbers
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from tfquant.analysis.assignment import choose, total
+from tfquant.analysis.assignment import Choice, choose, fewest_for_noise, fewest_that_pass, within_size
+from tfquant.analysis.budgets import SCALE_BYTES, Trial, check_budgets, describe_peak
+from tfquant.analysis.scoring import drop_of, with_labels
 from tfquant.analysis.units import Unit, bits_of, units_of
 from tfquant.analysis.widths import measure_widths, weight_format
+from tfquant.data import Batch, Columns
 from tfquant.errors import TfquantError
+from tfquant.exporting.api import type_names
+from tfquant.exporting.job import Memory, Options
 from tfquant.formats.base import is_whole
-from tfquant.graph import Graph, annotate
+from tfquant.graph import annotate
+from tfquant.graph.target import TARGETS
 from tfquant.layers import ChannelScale
 from tfquant.loading import as_model
-from tfquant.metrics import Gap, add_outputs, noise_of, worst_sqnr
-from tfquant.ptq.check import check_and_repair
-from tfquant.ptq.reading import Reader, batches_for, repeatable
-from tfquant.ptq.stages import calibrated, plan
+from tfquant.metrics import Gap, add_outputs, worst_sqnr
+from tfquant.ptq.reading import batches_for, repeatable
+from tfquant.ptq.stages import plan
 from tfquant.quiet import quiet
 from tfquant.recipe import Recipe, RecipeLike, Rule, as_recipe
 from tfquant.streaming.carry import Carry
@@ -31,8 +37,6 @@ _ANY_WIDTH = (2, 3, 4, 5, 6, 7, 8)
 _STORED_WIDTHS = (4, 8)
 # Equalization depends on the widths, which are not known yet. It is done for this one.
 _TYPICAL_WIDTH = 4
-# Each quantizes the model, and cuts the allowance by a fifth or more.
-_ATTEMPTS = 6
 
 
 @quiet()
@@ -42,13 +46,22 @@ def search(
     *,
     average_bits: float | None = None,
     max_bytes: int | None = None,
+    max_arena: int | None = None,
     min_sqnr: float | None = None,
+    max_drop: float | None = None,
+    labels: Any = None,
+    metric: Any = None,
     recipe: RecipeLike = "int8",
     bits: Iterable[int] | None = None,
+    input_type: Any = "float32",
+    output_type: Any = "float32",
+    accelerator: str | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
 ) -> Recipe:
-    """Finds the best bit width for each layer's weights within one budget. Returns `recipe` with a rule for each.
+    """Finds the best bit width for each layer's weights within a budget. Returns `recipe` with a rule for each.
+
+    With a limit on the size it finds the least error, and otherwise the fewest bits. Every limit is met, or refused.
 
     >>> quantized = quantize(model, images, search(model, images, average_bits=5))
 
@@ -56,111 +69,201 @@ def search(
         model: The float model, or its path.
         data: Calibration data, as for `quantize`.
         average_bits: The most bits for a weight, on average.
-        max_bytes: The most bytes for weights, biases and scales, as `inspect` counts them.
+        max_bytes: The size of the exported file, if `recipe` has a target. Otherwise the bytes of weights, biases
+            and scales, as `inspect` counts them.
+        max_arena: For a microcontroller, the most bytes of arena.
         min_sqnr: The least SQNR of the output, in dB. It is checked by quantizing, and measuring on `data`.
+        max_drop: The most that the metric may get worse on `data`, in its own units: 0.01 is a point of accuracy.
+        labels: One for each sample, if `data` has none.
+        metric: As for `compare`. By default accuracy, or else the mean squared error.
         recipe: The base recipe. Only the weights that it quantizes to integers are searched.
-        bits: The widths to choose from. By default 2 to 8, but 4 and 8 for `max_bytes`, since files store those.
+        bits: The widths to choose from. By default 2 to 8, but 4 and 8 for a file's budgets, since files store those.
+        input_type, output_type, accelerator: What the file will be exported with.
         steps: The most batches to take from `data`.
         batch_size: Samples to run at once.
     """
-    _check_budget(average_bits=average_bits, max_bytes=max_bytes, min_sqnr=min_sqnr)
-    widths = _widths(bits, _ANY_WIDTH if max_bytes is None else _STORED_WIDTHS)
     model, base = as_model(model), as_recipe(recipe)
+    limits = _Limits(average_bits, max_bytes, max_arena, min_sqnr, max_drop)
+    limits.check(base)
+    is_for_a_file = max_bytes is not None or max_arena is not None
+    widths = _widths(bits, _STORED_WIDTHS if is_for_a_file else _ANY_WIDTH)
     example, data = example_for(model, data)
-    graph = plan(model, base, example).graph
-    units = units_of(annotate(graph))
+    units = units_of(annotate(plan(model, base, example).graph))
     if not any(map(_is_free, units)):
         raise TfquantError(f"The recipe gives no layer of {model.name!r} integer weights. Start from one like 'int8'.")
 
-    read = functools.partial(batches_for, model, base.states, data, steps=steps, batch_size=batch_size)
+    columns = Columns()
+    options = Options(type_names(input_type), type_names(output_type), accelerator=accelerator)
+    read = functools.partial(batches_for, model, base.states, data, steps=steps, batch_size=batch_size, columns=columns)
+    # Only a real file shows what scales for each channel cost.
+    shares = (True, False) if is_for_a_file and TARGETS[base.target].writers else (False,)
+    choices = [_Option(width, shared) for shared, width in itertools.product(shares, widths)]
     with repeatable(read, data) as reader:
-        return _search(model, example, reader, base, units, widths, average_bits, max_bytes, min_sqnr)
+        labelled = reader if labels is None else lambda inputs: with_labels(reader(inputs), labels, steps is None)
+        trial = Trial(model, example, reader, columns, options)
+        return _Search(trial, base, units, choices, limits, labelled, metric).run()
 
 
-def _search(
-    model: keras.Model,
-    example: Any,
-    read: Reader,
-    base: Recipe,
-    units: list[Unit],
-    widths: list[int],
-    average_bits: float | None,
-    max_bytes: int | None,
-    min_sqnr: float | None,
-) -> Recipe:
-    free = list(filter(_is_free, units))
+class _Limits(NamedTuple):
+    average_bits: float | None
+    max_bytes: int | None
+    max_arena: int | None
+    min_sqnr: float | None
+    max_drop: float | None
 
-    def recipe_for(choice: Iterable[int]) -> Recipe:
-        return _with_widths(base, free, (widths[index] for index in choice))
-
-    def noise() -> np.ndarray:
-        typical = _with_widths(base, free, [_TYPICAL_WIDTH] * len(free))
-        return measure_widths(model, typical, example, read, [unit.name for unit in free], widths)
-
-    def sqnr(choice: Iterable[int]) -> float:
-        attempt = functools.partial(calibrated, model, example, read)
-        best, _ = check_and_repair(model, recipe_for(choice), example, attempt)
-        return _sqnr(trace(model, example), best.graph, read)
-
-    sizes = [[size for size, _ in unit.weights] for unit in free]
-    cost = np.outer(list(map(sum, sizes)), widths)
-    if min_sqnr is not None:
-        return recipe_for(_fewest_bits(min_sqnr, cost, noise, sqnr))
-    if average_bits is not None:
-        count = sum(size for unit in units for size, _ in unit.weights)
-        fixed = sum(size * bits_of(precision) for unit in units if unit not in free for size, precision in unit.weights)
-        budget, least = average_bits * count - fixed, (fixed + cost[:, 0].sum()) / count
-        nearest = f"average_bits={math.ceil(least * 1000) / 1000:g}"
-    else:
-        cost = np.array([[sum(math.ceil(size * width / 8) for size in row) for width in widths] for row in sizes])
-        fixed = sum(unit.other_bytes if unit in free else unit.bytes for unit in units)
-        budget, nearest = (max_bytes or 0) - fixed, f"max_bytes={fixed + cost[:, 0].sum()}"
-    if budget < cost[:, 0].sum():
-        raise TfquantError(f"The budget is too small, even with {widths[0]} bits. The nearest possible is {nearest}.")
-    return recipe_for(choose(noise(), cost, budget))
+    def check(self, recipe: Recipe) -> None:
+        check_budgets(recipe, **self._asdict())
+        if all(limit is None for limit in self):
+            raise TfquantError(f"search needs a budget. Give at least one of {', '.join(self._fields)}.")
+        for pair in ("average_bits", "max_bytes"), ("min_sqnr", "max_drop"):
+            if all(getattr(self, name) is not None for name in pair):
+                raise TfquantError(f"{' and '.join(pair)} limit the same thing. Give exactly one of them.")
 
 
-def _fewest_bits(
-    target: float, cost: np.ndarray, measure: Callable[[], np.ndarray], sqnr: Callable[[np.ndarray], float]
-) -> np.ndarray:
-    """The layers' noises add up only roughly, so each answer is checked, and the allowance cut if it falls short."""
-    widest = np.full(len(cost), cost.shape[1] - 1)
-    best = sqnr(widest)
-    if best < target:
+class _Option(NamedTuple):
+    width: int
+    shares_scale: bool
+    """Whether a kernel that has a scale for each channel gets one for all."""
+
+
+@dataclass
+class _Search:
+    """A choice has, for each free unit, an index into the options that are allowed."""
+
+    trial: Trial
+    base: Recipe
+    units: list[Unit]
+    options: list[_Option]
+    limits: _Limits
+    read_labelled: Callable[[Any], Iterable[Batch]]
+    metric: Any
+
+    def __post_init__(self) -> None:
+        self._free = list(filter(_is_free, self.units))
+        self._noises: dict[bool, np.ndarray] = {}
+        self._memories: dict[str, Memory] = {}
+
+    def run(self) -> Recipe:
+        """Scales for each channel take room in the arena, and so may the unpacking of 4-bit weights."""
+        max_arena, widest = self.limits.max_arena, self.options[-1].width
+        if max_arena is None:
+            return self._best(self.options)
+        is_alone = sum(limit is not None for limit in self.limits) == 1
+        if is_alone and (self._memory(self.base).arena or 0) <= max_arena:
+            return self.base
+        found, failures = [], []
+        for must_share, must_be_wide in itertools.product((False, True), repeat=2):
+            allowed = [each for each in self.options if each.shares_scale or not must_share]
+            try:
+                recipe = self._best([each for each in allowed if each.width == widest or not must_be_wide])
+            except TfquantError as error:
+                failures.append(error)
+                continue
+            found.append(self._memory(recipe))
+            if (found[-1].arena or 0) <= max_arena:
+                return recipe
+        if not found:
+            raise failures[0]
+        least = min(found, key=lambda memory: memory.arena or 0)
         raise TfquantError(
-            f"Even the widest weights fall short. The nearest possible is min_sqnr={np.floor(best * 10) / 10:g}. "
-            "For more, start from wider activations, such as recipe='w8a16'."
+            f"The arena is too small. The nearest possible is max_arena={least.arena}. {describe_peak(least)}. "
+            "Fewer bits do not shrink those; tfquant.prune does."
         )
-    noise = measure()
-    extra = noise - noise[:, -1:]
-    allowance = room = noise_of(target) - noise_of(best)
-    for _ in range(_ATTEMPTS):
-        choice = choose(cost, extra, allowance)
-        if (reached := sqnr(choice)) >= target:
-            return choice
-        allowance = total(extra, choice) * min(room / (noise_of(reached) - noise_of(best)), 0.8)
-    return widest
+
+    def _best(self, options: list[_Option]) -> Recipe:
+        limits = self.limits
+
+        def recipe_for(choice: Choice) -> Recipe:
+            return _with_options(self.base, self._free, [options[index] for index in choice])
+
+        def noise() -> np.ndarray:
+            return np.stack([self._noise(option) for option in options], 1)
+
+        bits = np.outer([sum(size for size, _ in unit.weights) for unit in self._free], [x.width for x in options])
+        cost = np.array([[self._bytes(unit, option) for option in options] for unit in self._free])
+        if limits.average_bits is not None:
+            choice = self._within_bits(limits.average_bits, bits, noise)
+        elif limits.max_bytes is not None:
+            choice = within_size(limits.max_bytes, cost, noise, lambda each: self._memory(recipe_for(each)).size)
+        elif limits.min_sqnr is not None:
+            return recipe_for(fewest_for_noise(limits.min_sqnr, bits, noise, lambda x: self._sqnr(recipe_for(x))))
+        elif limits.max_drop is not None:
+            return recipe_for(fewest_that_pass(limits.max_drop, bits, noise, lambda x: self._drop(recipe_for(x))))
+        else:
+            choice = [len(options) - 1] * len(self._free)
+        self._check_quality(recipe_for(choice))
+        return recipe_for(choice)
+
+    def _within_bits(self, average: float, bits: np.ndarray, noise: Callable[[], np.ndarray]) -> Choice:
+        count = sum(size for unit in self.units for size, _ in unit.weights)
+        others = [unit for unit in self.units if unit not in self._free]
+        fixed = sum(size * bits_of(precision) for unit in others for size, precision in unit.weights)
+        least = (fixed + bits.min(1).sum()) / count
+        if average < least:
+            nearest = math.ceil(least * 1000) / 1000
+            raise TfquantError(f"The budget is too small. The nearest possible is average_bits={nearest:g}.")
+        return choose(noise(), bits, average * count - fixed)
+
+    def _check_quality(self, recipe: Recipe) -> None:
+        limits, nearest = self.limits, None
+        if limits.min_sqnr is not None and (sqnr := self._sqnr(recipe)) < limits.min_sqnr:
+            nearest = f"min_sqnr={np.floor(sqnr * 10) / 10:g}"
+        if limits.max_drop is not None and (drop := self._drop(recipe)) > limits.max_drop:
+            nearest = f"max_drop={drop * 1.001:.4g}"
+        if nearest:
+            raise TfquantError(f"That size costs more accuracy. The nearest possible is {nearest}. Or allow more room.")
+
+    def _bytes(self, unit: Unit, option: _Option) -> float:
+        """An estimate of the part of the size that depends on the option. Of equal ones, the wider looks cheaper."""
+        target, wrappers = TARGETS[self.base.target], _wrappers(unit)
+        is_packed = all(target.packs(wrapper.layer) for wrapper in wrappers)
+        width = option.width if not target.writers else 4 if option.width <= 4 and is_packed else max(option.width, 8)
+        scales = sum(math.prod(each.scale.shape) for wrapper in wrappers for each in wrapper.weight_quantizers)
+        for_scales = SCALE_BYTES * scales * (not (option.shares_scale and _has_channel_scales(unit)))
+        return sum(math.ceil(size * width / 8) for size, _ in unit.weights) + for_scales - option.width / 1000
+
+    def _noise(self, option: _Option) -> np.ndarray:
+        """For each free unit."""
+        widths, trial = sorted({each.width for each in self.options}), self.trial
+        if option.shares_scale not in self._noises:
+            typical = _with_options(self.base, self._free, [option._replace(width=_TYPICAL_WIDTH)] * len(self._free))
+            names = [unit.name for unit in self._free]
+            measured = measure_widths(trial.model, typical, trial.example, trial.read, names, widths)
+            self._noises[option.shares_scale] = measured
+        return self._noises[option.shares_scale][:, widths.index(option.width)]
+
+    def _memory(self, recipe: Recipe) -> Memory:
+        if recipe.to_json() not in self._memories:
+            self._memories[recipe.to_json()] = self.trial.memory(recipe)
+        return self._memories[recipe.to_json()]
+
+    def _outputs(self, recipe: Recipe, read: Callable[[Any], Iterable[Batch]]) -> Iterable[tuple[Batch, Any, Any]]:
+        """Each batch, with the float and the quantized model's outputs."""
+        quantized = self.trial.graph(recipe)
+        in_float, as_quantized = Carry(trace(self.trial.model, self.trial.example).run), Carry(quantized.run)
+        return ((batch, in_float(batch.inputs), as_quantized(batch.inputs)) for batch in read(quantized.inputs))
+
+    def _sqnr(self, recipe: Recipe) -> float:
+        gaps: list[Gap] = []
+        for _, references, outputs in self._outputs(recipe, self.trial.read):
+            gaps = gaps or [Gap() for _ in references]
+            add_outputs(gaps, references, outputs)
+        return worst_sqnr(gaps)
+
+    def _drop(self, recipe: Recipe) -> float:
+        results = self._outputs(recipe, self.read_labelled)
+        return drop_of(self.metric, ((batch.labels, exact[0], actual[0]) for batch, exact, actual in results))
 
 
-def _sqnr(source: Graph, quantized: Graph, read: Reader) -> float:
-    gaps = [Gap() for _ in source.flat_outputs]
-    in_float, as_quantized = Carry(source.run), Carry(quantized.run)
-    for batch in read(quantized.inputs):
-        add_outputs(gaps, in_float(batch.inputs), as_quantized(batch.inputs))
-    return worst_sqnr(gaps)
-
-
-def _with_widths(base: Recipe, units: list[Unit], widths: Iterable[int]) -> Recipe:
+def _with_options(base: Recipe, units: list[Unit], options: Iterable[_Option]) -> Recipe:
     """Nested models may repeat a name. It then selects each such layer, so its rule goes before the prefixed ones."""
     prefixed = {unit.name[index + 1 :] for unit in units for index, letter in enumerate(unit.name) if letter == "_"}
-    rules = [
-        (
-            unit.name not in prefixed,
-            Rule(name=unit.name, weight=weight_format(width, _wrappers(unit)[0].weight_precision)),
-        )
-        for unit, width in zip(units, widths, strict=True)
-    ]
-    return base.with_rules(*(rule for _, rule in sorted(rules, key=lambda pair: pair[0])))
+    rules = []
+    for unit, option in sorted(zip(units, options, strict=True), key=lambda pair: pair[0].name not in prefixed):
+        format = weight_format(option.width, _wrappers(unit)[0].weight_precision)
+        is_shared = option.shares_scale and _has_channel_scales(unit)
+        rules.append(Rule(name=unit.name, weight={"format": format, "granularity": "tensor"} if is_shared else format))
+    return base.with_rules(*rules)
 
 
 def _wrappers(unit: Unit) -> list[keras.Layer]:
@@ -168,18 +271,15 @@ def _wrappers(unit: Unit) -> list[keras.Layer]:
     return [node.layer for node in unit.wrapped if not isinstance(node.layer.layer, ChannelScale)]
 
 
+def _has_channel_scales(unit: Unit) -> bool:
+    """A rule by name would reach a `ChannelScale` in the unit too."""
+    wrappers = _wrappers(unit)
+    return len(wrappers) == len(unit.wrapped) and all(x.weight_precision.granularity == "channel" for x in wrappers)
+
+
 def _is_free(unit: Unit) -> bool:
     wrappers = _wrappers(unit)
     return bool(wrappers) and all(x.weight_precision and x.weight_precision.is_integer for x in wrappers)
-
-
-def _check_budget(**budgets: Any) -> None:
-    given = {name: value for name, value in budgets.items() if value is not None}
-    if len(given) != 1:
-        raise TfquantError(f"search takes one budget. Give exactly one of {', '.join(budgets)}.")
-    for name, value in given.items():
-        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-            raise TfquantError(f"{name} must be a finite number, not {value!r}.")
 
 
 def _widths(bits: Any, default: Sequence[int]) -> list[int]:

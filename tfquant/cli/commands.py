@@ -25,6 +25,8 @@ from tfquant.recipe import as_recipe
 from tfquant.runtimes.api import inputs_of, is_runnable, open_file
 from tfquant.tracing import trace
 
+_FOR_BUDGETS = ("max_bytes", "max_arena", "recipe", "input_type", "output_type", "accelerator", "steps")
+
 
 def dispatch(arguments: Namespace) -> None:
     """Runs the subcommand, unless its output would overwrite one of its inputs."""
@@ -109,11 +111,22 @@ def compare(arguments: Namespace) -> None:
 def search(arguments: Namespace) -> None:
     """Writes or prints the recipe."""
     model = _model(arguments, arguments.model)
-    options = {name: getattr(arguments, name) for name in ("average_bits", "max_bytes", "min_sqnr", "recipe", "steps")}
+    options = {name: getattr(arguments, name) for name in ("average_bits", "min_sqnr", "max_drop", *_FOR_BUDGETS)}
+    options["labels"] = read_labels(arguments.labels) if arguments.labels else None
     recipe = tfquant.search(model, _data(arguments, model, as_recipe(arguments.recipe).states), **options)
     if arguments.output:
         recipe.save(arguments.output)
     print(f"Wrote {arguments.output}." if arguments.output and not arguments.json else recipe.to_json().rstrip())
+
+
+def prune(arguments: Namespace) -> None:
+    """Writes the smaller float model, and prints what was cut."""
+    check_choice("model file type", Path(arguments.output).suffix.lower(), (".h5", ".keras"))
+    model = _model(arguments, arguments.model)
+    options = {name: getattr(arguments, name) for name in ("keep", *_FOR_BUDGETS)}
+    data = _data(arguments, model, as_recipe(arguments.recipe).states)
+    save_model(tfquant.prune(model, data, **options), arguments.output)
+    print(f"Wrote {arguments.output}.")
 
 
 def _normalization(arguments: Namespace, model: keras.Model | str) -> dict[str, np.ndarray]:

@@ -10,10 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfquant.diagnosis.errors import Error, Judge, summed
-from tfquant.diagnosis.twins import Twins, aliases
+from tfquant.diagnosis.twins import Twins
 from tfquant.graph import Graph, Node
 from tfquant.graph.graph import Runner
 from tfquant.graph.sizes import samples_within, sizes_of
+from tfquant.graph.walking import Walk, aliases
 from tfquant.metrics import noise_of
 from tfquant.progress import progress
 
@@ -43,7 +44,7 @@ class Probe:
     def __init__(self, twins: Twins, sample: list[list[np.ndarray]]) -> None:
         self._twins, self._graph, self._sample = twins, twins.graph, sample
         self._order = {node: index for index, node in enumerate(self._graph.nodes)}
-        self._rewind()
+        self._walk = Walk(self._graph, sample)
 
     def can_rerun(self, causes: Sequence[Collection[Node]]) -> bool:
         """Whether a `noise` for each of these takes little enough time."""
@@ -65,10 +66,13 @@ class Probe:
 
         The tensors that are live before the first change are kept, so this is quickest when asked in running order.
         """
-        self._advance(self._start(changes))
-        rest = Graph("rest", self._live, self._graph.outputs, nodes=self._graph.nodes[self._position :])
+        start = self._start(changes)
+        if start < self._walk.position:
+            self._walk = Walk(self._graph, self._sample)
+        self._walk.advance(start, self._twins.exact)
+        rest = Graph("rest", self._walk.live, self._graph.outputs, nodes=self._graph.nodes[start:])
         errors = []
-        for values, judge in zip(self._values, self._judges, strict=True):
+        for values, judge in zip(self._walk.values, self._judges, strict=True):
             outputs = rest.run(aliases(values), lambda node, *call: changes.get(node, self._twins.exact)(node, *call))
             errors.append(judge.errors(outputs))
         return noise_of(min(error.sqnr for error in summed(errors)))
@@ -130,19 +134,6 @@ class Probe:
 
     def _start(self, nodes: Collection[Node]) -> int:
         return min(self._order[node] for node in nodes)
-
-    def _rewind(self) -> None:
-        self._position, self._live, self._values = 0, self._graph.flat_inputs, self._sample
-
-    def _advance(self, position: int) -> None:
-        if position < self._position:
-            self._rewind()
-        done, later = self._graph.nodes[self._position : position], self._graph.nodes[position:]
-        needed = {*self._graph.flat_outputs, *(tensor for node in later for tensor in node.inputs)}
-        live = [tensor for tensor in (*self._live, *(y for node in done for y in node.outputs)) if tensor in needed]
-        step = Graph("step", self._live, live, nodes=done)
-        self._values = [step.run(values, self._twins.exact) for values in self._values]
-        self._position, self._live = position, live
 
 
 def _summed(x: tf.Tensor, output: tf.TensorShape) -> tf.Tensor:

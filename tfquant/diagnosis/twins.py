@@ -6,9 +6,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfquant import _internals
 from tfquant.errors import TfquantError
 from tfquant.graph import Graph, Node, Tensor, quantizers_in
+from tfquant.graph.walking import with_mask
 from tfquant.layers import Quantizer, QuantizeWrapper, Smoothing, intercept
 from tfquant.layers.operands import WithConstant
 from tfquant.passes import prepare
@@ -41,7 +41,7 @@ class Twins:
     def exact(self, node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
         """The call as the float model makes it."""
         if isinstance(node.layer, Quantizer):
-            y = _with_mask(node.layer.activate(args[0]), args[0])
+            y = with_mask(node.layer.activate(args[0]), args[0])
             return (y, node.layer.grid().scale) if len(node.outputs) > 1 else y
         if isinstance(node.layer, Smoothing):
             return args[0]
@@ -61,15 +61,10 @@ class Twins:
         return [self.unscaled(node.outputs[0], first), *rest]
 
     def scaled(self, tensor: Tensor, x: tf.Tensor) -> Any:
-        return _with_mask(x * self._gains[tensor], x) if tensor in self._gains else x
+        return with_mask(x * self._gains[tensor], x) if tensor in self._gains else x
 
     def unscaled(self, tensor: Tensor, x: tf.Tensor) -> Any:
-        return _with_mask(x / self._gains[tensor], x) if tensor in self._gains else x
-
-
-def aliases(structure: Any) -> Any:
-    """New handles on the same tensors, for a second run: some layers take the masks off their inputs."""
-    return keras.tree.map_structure(lambda x: _with_mask(tf.identity(x), x) if tf.is_tensor(x) else x, structure)
+        return with_mask(x / self._gains[tensor], x) if tensor in self._gains else x
 
 
 def _match(graph: Graph, float_graph: Graph) -> dict[Node, Node]:
@@ -93,8 +88,3 @@ def _shapes(layer: keras.Layer) -> list[tuple[int, ...]]:
     """Those of its weights, without the ranges of any quantizers in its cells."""
     ranges = {id(weight) for quantizer in quantizers_in(layer) for weight in quantizer.weights}
     return [weight.shape for weight in layer.weights if id(weight) not in ranges]
-
-
-def _with_mask(y: tf.Tensor, source: tf.Tensor) -> Any:
-    _internals.set_mask(y, _internals.get_mask(source))
-    return y

@@ -99,7 +99,7 @@ def export(
     check_choice("file type", path.suffix.lower(), file_types())
     if target:
         check_choice("target", target, filter(None, TARGETS))
-    types = (_type_names(input_type), _type_names(output_type))
+    types = (type_names(input_type), type_names(output_type))
     options = Options(*types, batch_size, str(layout).upper(), opset, float16, pack, float_bias, accelerator, vnni)
     options = replace(options, stem=path.stem, mean=_numbers("mean", mean), std=_numbers("std", std))
     if isinstance(input_range, Mapping):
@@ -124,8 +124,8 @@ def export(
         )
 
     gaps, session = verify(artifact, reference, allow_mismatch), artifact.session
-    with replacing(path) as draft:
-        draft.write_bytes(artifact.content)
+    with replacing(path) as file:
+        file.write_bytes(artifact.content)
     return ExportReport(
         path=path,
         size=len(artifact.content),
@@ -144,6 +144,11 @@ def export(
         model_kls=dict(record.check.kls),
         needs=artifact.needs,
     )
+
+
+def draft(model: keras.Model, suffix: str, options: Options, data: Any) -> Artifact:
+    """The file for the model's own target, neither checked against the model nor written."""
+    return _convert_model(model, suffix, None, options, None, data, 1)[0]
 
 
 def _convert_model(
@@ -223,7 +228,7 @@ def _check_exportable(model: keras.Model) -> None:
         raise TfquantError(f"The weights take {size / 2**30:.1f} GB, and a file holds 2 GB. Export the model in parts.")
 
 
-def _type_names(types: Any) -> InterfaceTypes:
+def type_names(types: Any) -> InterfaceTypes:
     """Takes names, or NumPy's or TensorFlow's types."""
 
     def name_of(dtype: Any) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -98,6 +99,15 @@ class Findings:
     """The base of what a target's own tools say about a file. A subclass prints as lines of the report."""
 
 
+class Memory(NamedTuple):
+    """The bytes that a model takes on a device."""
+
+    size: int
+    arena: int | None = None
+    peak: Mapping[str, int] = MappingProxyType({})
+    """By layer, the part of the arena that is in use when the most is."""
+
+
 class FloatOp(NamedTuple):
     """An operation that the runtime computes in float."""
 
@@ -117,3 +127,5 @@ class Artifact:
     """Why every operation is in float, if that is so. It takes the place of `float_ops`."""
     findings: Findings | None = None
     needs: dict[str, str] = field(default_factory=dict)
+    memory: Memory | None = None
+    """If the target knows more than the size of `content`."""

@@ -4,14 +4,19 @@ import math
 
 import numpy as np
 
-from tfquant.graph.graph import Graph
+from tfquant.graph.graph import Graph, Tensor
 
 
 def sizes_of(graph: Graph, inputs: list[np.ndarray]) -> list[int]:
-    """About how many values each tensor has for one sample. An open length is taken to be the first input's."""
-    length = (*inputs[0].shape[1:], 1)[0]
+    """The `size_of` each of its tensors."""
     tensors = [*graph.flat_inputs, *(y for node in graph.nodes for y in node.outputs)]
-    return [math.prod(size or length for size in tensor.shape[1:]) for tensor in tensors]
+    return [size_of(tensor, inputs) for tensor in tensors]
+
+
+def size_of(tensor: Tensor, inputs: list[np.ndarray]) -> int:
+    """About how many values it has for one sample. An open length is taken to be the first input's."""
+    length = (*inputs[0].shape[1:], 1)[0]
+    return math.prod(size or length for size in tensor.shape[1:])
 
 
 def samples_within(graph: Graph, inputs: list[np.ndarray], values_each: int, limit: int) -> int:

@@ -46,6 +46,8 @@ class Target:
     """What its files fix the batch at, unless the user says otherwise."""
     has_static_shapes: ClassVar[bool] = False
     """Whether its files fix each open size, at that of the data."""
+    has_arena: ClassVar[bool] = False
+    """Whether its files say how much RAM they need."""
     accelerators: ClassVar[tuple[str, ...]] = ()
     """What `export`'s `accelerator` may be."""
     writes_for_others: ClassVar[bool] = False
@@ -70,6 +72,10 @@ class Target:
         """Whether the runtime applies the follower before it rounds the node's output."""
         computes = node.config.output == "own" and activation_of(node.layer) is None
         return computes and activation_of(follower.layer) in ("relu", "relu6")
+
+    def packs(self, layer: keras.Layer) -> bool:
+        """Whether its files hold two of the layer's 4-bit weights in a byte."""
+        return True
 
     def observer(self, graph: Graph) -> Observer:
         return Observer()

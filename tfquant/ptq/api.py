@@ -1,24 +1,25 @@
 """`quantize` and `calibrate`."""
 
 import functools
+from typing import Any
 
 import keras
 
 from tfquant.data import Columns, Data
 from tfquant.errors import TfquantError
-from tfquant.graph import Check, quantizers_in, read_record, store_record, write_record
+from tfquant.graph import Check, Graph, quantizers_in, read_record, store_record, write_record
 from tfquant.graph.target import TARGETS
 from tfquant.loading import as_model
 from tfquant.loading.types import ModelLike
 from tfquant.model import hand_over
 from tfquant.ptq.calibration import TensorStatistics, calibrate_activations
 from tfquant.ptq.check import check_and_repair
-from tfquant.ptq.reading import batches_for, repeatable
+from tfquant.ptq.reading import Reader, batches_for, repeatable
 from tfquant.ptq.stages import calibrated, plan, round_weights, wrappers_in
 from tfquant.ptq.trainers import is_trainer, quantize_parts
 from tfquant.ptq.weights import calibrate_weights
 from tfquant.quiet import quiet
-from tfquant.recipe import RecipeLike, as_recipe
+from tfquant.recipe import Recipe, RecipeLike, as_recipe
 from tfquant.tracing import example_for, trace
 
 
@@ -48,22 +49,32 @@ def quantize(
     if is_trainer(model):
         return quantize_parts(model, data, recipe, functools.partial(quantize, steps=steps, batch_size=batch_size))
     example, data = example_for(model, data)
-    columns, check = Columns(), Check()
     if data is None:
         graph, replayed, _ = plan(model, recipe, example)
         round_weights(replayed.model, {}, recipe)
         TARGETS[recipe.target].meet_limits(graph)
+        write_record(graph, recipe, check := Check())
+        quantized = hand_over(model, replayed)
     else:
+        columns = Columns()
         read = functools.partial(
             batches_for, model, recipe.states, data, steps=steps, batch_size=batch_size, columns=columns
         )
         with repeatable(read, data) as reader:
-            attempt = functools.partial(calibrated, model, example, reader)
-            (graph, replayed, *_), check = check_and_repair(model, recipe, example, attempt)
+            quantized, graph, check = checked_and_repaired(model, recipe, example, reader, columns)
+    graph.warn_of_notes(f"Quantizing {model.name!r}", *check.notes)
+    return quantized
+
+
+def checked_and_repaired(
+    model: keras.Model, recipe: Recipe, example: Any, read: Reader, columns: Columns
+) -> tuple[keras.Model, Graph, Check]:
+    """What `quantize` makes with data, and what it has to warn of. `columns` are those that the reader finds."""
+    attempt = functools.partial(calibrated, model, example, read)
+    (graph, replayed, *_), check = check_and_repair(model, recipe, example, attempt)
     graph.columns = columns.names
     write_record(graph, recipe, check)
-    graph.warn_of_notes(f"Quantizing {model.name!r}", *check.notes)
-    return hand_over(model, replayed)
+    return hand_over(model, replayed), graph, check
 
 
 @quiet()

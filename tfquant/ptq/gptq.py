@@ -7,21 +7,22 @@ import scipy.linalg
 
 # Added to the moments' diagonal, as a share of its level, so that they can be inverted.
 _DAMPING = 0.003
+# As if this many more rows had been seen, with equal and independent inputs.
+_PRIOR_ROWS = 2
 _TINY = 1e-30
 # Inputs whose errors reach all later ones in a single matrix product.
 _PANEL = 64
 
 
-def regularized(moments: np.ndarray, rows: int) -> np.ndarray:
+def regularized(moments: np.ndarray, rows: float) -> np.ndarray:
     """Second moments that can be inverted, and that trust the correlations less the fewer rows showed them."""
     size = moments.shape[-1]
     moments = moments if np.isfinite(moments).all() else np.zeros_like(moments)
     diagonal = np.einsum("gii->gi", moments).clip(min=0)
     level = diagonal.mean(-1, keepdims=True)
     result = moments.copy()
-    np.einsum("gii->gi", result)[...] = diagonal * (1 + 0.25 * size / rows) + np.where(
-        level > _TINY, _DAMPING * level, 1
-    )
+    damping = np.where(level > _TINY, (_DAMPING + _PRIOR_ROWS / rows) * level, 1)
+    np.einsum("gii->gi", result)[...] = diagonal * (1 + 0.25 * size / rows) + damping
     return result
 
 
@@ -58,6 +59,30 @@ def round_compensating(
 
     restore = np.argsort(order, axis=-1)
     return (round(steps) * scale)[group, restore], (steps * scale)[group, restore]
+
+
+def descend(
+    weights: np.ndarray, moments: np.ndarray, rounded: np.ndarray, scale: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> np.ndarray:
+    """One sweep of coordinate descent: each input's weights move to their best steps, given all others.
+
+    Unlike GPTQ, it lets the early inputs answer the errors of later ones. Returns the steps before their rounding.
+    """
+    scale, low, high = (np.broadcast_to(x, weights.shape) for x in (scale, low, high))
+    errors, steps = rounded - weights, np.empty_like(weights)
+    shares = moments / np.einsum("gii->gi", moments)[..., None]
+    for start in range(0, weights.shape[1], _PANEL):
+        stop = min(start + _PANEL, weights.shape[1])
+        targets = rounded[:, start:stop] - shares[:, start:stop] @ errors
+        moves = np.zeros_like(targets)
+        for index in range(start, stop):
+            place = index - start
+            target = targets[:, place] - (shares[:, index, None, start:index] @ moves[:, :place])[:, 0]
+            target *= weights[:, index] != 0
+            steps[:, index] = np.minimum(np.maximum(target / scale[:, index], low[:, index]), high[:, index])
+            moves[:, place] = np.rint(steps[:, index]) * scale[:, index] - rounded[:, index]
+        errors[:, start:stop] += moves
+    return steps
 
 
 def _feedback(moments: np.ndarray) -> np.ndarray:

@@ -13,6 +13,8 @@ _DEPTHWISE = (keras.layers.DepthwiseConv1D, keras.layers.DepthwiseConv2D)
 _PRODUCTS = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D, *_DEPTHWISE)
 # From this width, a product repays the use of TensorFlow's threads.
 _LARGE = 512
+# A convolution's windows overlap, and neighbours are alike.
+_ALIKE_WINDOWS = 6
 
 
 def is_matrix_product(layer: keras.Layer) -> bool:
@@ -54,32 +56,37 @@ class Moments:
         edges = np.linspace(0, size, math.ceil(size / block_size) + 1).astype(int)
         self.blocks = [slice(*pair) for pair in itertools.pairwise(edges)]
         self.rows = 0
-        self._sum, self._origin = np.zeros((groups, size)), np.zeros((groups, size), np.float32)
-        self._products = [np.zeros((groups, b.stop - b.start, b.stop - b.start), np.float32) for b in self.blocks]
+        self.origin = np.zeros((groups, size), np.float32)
+        """The first rows' mean. Sums are taken about it, since float32 would lose a small spread beside an offset."""
+        self._sum = np.zeros((groups, size))
+        self._products: dict[int, np.ndarray] = {}
         self._random = np.random.default_rng(0)
 
-    @np.errstate(over="ignore", invalid="ignore")
     def add(self, inputs: tf.Tensor) -> None:
-        rows = self._sample_rows(np.asarray(inputs, np.float32))
-        rows = rows.reshape(len(rows), *self._sum.shape)
-        # About the first rows' mean, since float32 would lose a small spread beside a large offset.
-        self._origin = self._origin if self.rows else rows.mean(0)
-        rows -= self._origin
-        self.rows += len(rows)
-        self._sum += rows.sum(0)
-        rows = np.ascontiguousarray(rows.transpose(1, 0, 2))
-        for block, total in zip(self.blocks, self._products, strict=True):
-            part = rows[..., block]
-            # Many small products are quicker in NumPy, and one large one on TensorFlow's threads.
-            total += (
-                part.transpose(0, 2, 1) @ part
-                if part.shape[-1] < _LARGE
-                else tf.matmul(part, part, transpose_a=True).numpy()
-            )
+        """A batch of the layer's inputs."""
+        (rows,), _ = self.sample_rows([np.asarray(inputs, np.float32)], self.batch_rows)
+        self.add_rows(rows)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def add_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Takes what `sample_rows` gives, and returns it less the `origin`."""
+        self.origin = self.origin if self.rows else rows.mean(1)
+        rows = np.subtract(rows, self.origin[:, None], order="C")
+        self.rows += rows.shape[1]
+        self._sum += np.ones(rows.shape[1], np.float32) @ rows
+        for index, block in enumerate(self.blocks):
+            products = product(rows[..., block], rows[..., block], transposed=True)
+            self._products[index] = np.add(products, self._products.get(index, 0))
+        return rows
 
     @property
     def mean(self) -> np.ndarray:
-        return (self._origin + self._sum / self.rows).astype(np.float32)
+        return (self.origin + self._sum / max(self.rows, 1)).astype(np.float32)
+
+    @property
+    def independent_rows(self) -> float:
+        """About how many rows' worth of evidence there is."""
+        return self.rows if isinstance(self.layer, keras.layers.Dense) else self.rows / _ALIKE_WINDOWS
 
     def second(self, centered: bool) -> list[np.ndarray]:
         """For each block, the mean of `x xᵀ`, or the covariance."""
@@ -91,16 +98,25 @@ class Moments:
         with np.errstate(over="ignore", invalid="ignore"):
             return [
                 total / self.rows - outer(shift[:, block]) + (0 if centered else outer(mean[:, block]))
-                for total, block in zip(self._products, self.blocks, strict=True)
+                for total, block in zip(self._products.values(), self.blocks, strict=True)
             ]
 
-    def _sample_rows(self, x: np.ndarray) -> np.ndarray:
+    def sample_rows(self, arrays: list[np.ndarray], most: int) -> tuple[list[np.ndarray], tuple[np.ndarray, ...]]:
+        """The same rows of each of some inputs, as (groups, rows, inputs), and their places in the layer's output."""
         layer = self.layer
-        windows = x[..., None] if isinstance(layer, keras.layers.Dense) else _windows(layer, x)
-        places = windows.shape[: x.ndim - 1]
-        count = math.prod(places)
-        chosen = np.sort(self._random.choice(count, min(count, self.batch_rows), replace=False))
-        return windows[np.unravel_index(chosen, places)]
+        windows = [x[..., None] if isinstance(layer, keras.layers.Dense) else _windows(layer, x) for x in arrays]
+        shape = windows[0].shape[: arrays[0].ndim - 1]
+        count = math.prod(shape)
+        chosen = np.sort(self._random.choice(count, min(count, most), replace=False))
+        places = np.unravel_index(chosen, shape)
+        return [each[places].reshape(len(chosen), *self._sum.shape).transpose(1, 0, 2) for each in windows], places
+
+
+def product(a: np.ndarray, b: np.ndarray, transposed: bool = False) -> np.ndarray:
+    """Many small products are quicker in NumPy, and one large one on TensorFlow's threads."""
+    if a.shape[-1] < _LARGE:
+        return (a.transpose(0, 2, 1) if transposed else a) @ b
+    return np.asarray(tf.matmul(a, b, transpose_a=transposed))
 
 
 def _windows(layer: keras.Layer, x: np.ndarray) -> np.ndarray:

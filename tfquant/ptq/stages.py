@@ -1,5 +1,6 @@
 """The stages of `quantize`, which `inspect` and `search` take too."""
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import keras
@@ -20,11 +21,12 @@ from tfquant.progress import progress
 from tfquant.ptq.bias_correction import correct_biases
 from tfquant.ptq.calibration import calibrate_activations
 from tfquant.ptq.equalization import equalize
+from tfquant.ptq.layerwise import fit_in_order, layers_to_walk, sample_to_walk
 from tfquant.ptq.moments import Moments, is_matrix_product
 from tfquant.ptq.preview import Preview, take_preview
 from tfquant.ptq.reading import Reader
 from tfquant.ptq.smoothquant import smooth
-from tfquant.ptq.weights import calibrate_weights, optimize_weights
+from tfquant.ptq.weights import FEW_BITS, calibrate_weights, optimize_weights
 from tfquant.recipe import Precision, Recipe
 from tfquant.registry import config_for
 
@@ -73,11 +75,16 @@ def calibrated(model: keras.Model, example: Any, read: Reader, recipe: Recipe) -
     graph, replayed, preview = plan(model, recipe, example, read)
     assert preview
     moments, target = moments_for(graph), TARGETS[recipe.target]
+    stops = layers_to_walk(graph, moments) if recipe.compensate else []
+    walked = {node.layer: moments.pop(node.layer) for node in stops}
     earlier = len(graph.notes)
     calibrate_activations(graph, read(graph.inputs), moments, target)
     data_notes = graph.notes[earlier:]
-    round_weights(replayed.model, moments, recipe)
-    outputs = correct_biases(graph, preview) if recipe.correct_bias else None
+    round_weights(replayed.model, moments, recipe, later=walked)
+    if stops:
+        fit_in_order(graph, stops, walked, sample_to_walk(graph, stops, read(graph.inputs)), recipe)
+
+    outputs = correct_biases(graph, preview) if recipe.correct_bias and not stops else None
     if target.breaks_limits(graph):
         target.meet_limits(graph)
         outputs = None
@@ -95,7 +102,7 @@ def moments_for(graph: Graph) -> dict[QuantizeWrapper, Moments]:
         if not (precision and precision.rounding == "nearest_even" and _suits_gptq(precision)) or wrapper in tied:
             continue
         if is_matrix_product(wrapper.layer) and config_for(wrapper.layer).linear:
-            block_size, rows = _FEW_BITS_EFFORT if precision.format.bits < 7 else _EFFORT
+            block_size, rows = _FEW_BITS_EFFORT if precision.format.bits < FEW_BITS else _EFFORT
             if wrapper.layer.kernel.ndim == 2:
                 rows = max(rows, _DENSE_ROWS)
             moments[wrapper] = Moments(wrapper.layer, block_size, rows)
@@ -108,9 +115,11 @@ def _suits_gptq(precision: Precision) -> bool:
     return precision.is_integer or bool(precision.scaler and isinstance(element, Integer | Float) and element.min < 0)
 
 
-def round_weights(model: keras.Layer, moments: dict[QuantizeWrapper, Moments], recipe: Recipe) -> None:
-    """Gives every weight its scales. Each layer's moments are dropped once used, since they are large."""
-    wrappers = wrappers_in(model)
+def round_weights(
+    model: keras.Layer, moments: dict[QuantizeWrapper, Moments], recipe: Recipe, later: Container[keras.Layer] = ()
+) -> None:
+    """Gives every weight its scales, but for those of `later`. Moments are dropped once used, since they are large."""
+    wrappers = [wrapper for wrapper in wrappers_in(model) if wrapper not in later]
     for wrapper in progress(wrappers, "Rounding weights", len(wrappers)):
         if wrapper in moments:
             optimize_weights(wrapper, moments.pop(wrapper), recipe)

@@ -11,8 +11,8 @@ from tfquant.formats.shapes import expand_blocks, reduce_blocks
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, grid_for_range
 from tfquant.layers.grid import Values
 from tfquant.ptq.editing import assign_folded_kernel, has_offset, shift_outputs
-from tfquant.ptq.gptq import regularized, round_compensating
-from tfquant.ptq.moments import Moments, as_kernel, as_matrices
+from tfquant.ptq.gptq import descend, regularized, round_compensating
+from tfquant.ptq.moments import Moments, as_kernel, as_matrices, product
 from tfquant.ptq.threads import one_blas_thread
 from tfquant.recipe import Precision, Recipe
 
@@ -22,6 +22,13 @@ _SHARES, _POWERS_OF_TWO = 0.96 ** np.arange(74), 0.5 ** np.arange(5)
 _PATIENCE = 4
 # Up to this many multiplications, each candidate scale is judged by the error that is left after compensation.
 _THOROUGH_COST = 2**22
+# A larger layer tries only these factors on the scales that are best without compensation.
+_NUDGES = np.array([0.9, 1, 1.12], np.float32)
+# A third gains next to nothing.
+_SWEEPS = 2
+
+FEW_BITS = 7
+"""Weights with fewer bits than this repay more effort."""
 
 
 def calibrate_weights(wrapper: QuantizeWrapper) -> None:
@@ -37,13 +44,11 @@ def calibrate_weights(wrapper: QuantizeWrapper) -> None:
 def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe) -> None:
     """Sets the scales, the rounding and the bias so that the layer's output changes least."""
     layer, quantizer = wrapper.layer, wrapper.weight_quantizers[0]
-    coarse_bias = recipe.compensate and has_offset(wrapper) and getattr(wrapper.bias_quantizer, "has_range", False)
-    if coarse_bias:
+    if recipe.compensate and _has_coarse_bias(wrapper):
         _round_bias_first(wrapper, moments)
-    kernel = wrapper.folded_weights()[0][0].numpy()
-    corrects = recipe.correct_bias and has_offset(wrapper) and not coarse_bias
+    kernel, corrects = wrapper.folded_weights()[0][0].numpy(), corrects_bias(wrapper, recipe)
     # An error that is the same for all inputs costs nothing if the bias takes it.
-    seconds = [regularized(second, moments.rows) for second in moments.second(centered=corrects)]
+    seconds = [regularized(second, moments.independent_rows) for second in moments.second(centered=corrects)]
     exact = as_matrices(layer, kernel)
 
     def solve(grids: list[Grid]) -> tuple[np.ndarray, np.ndarray]:
@@ -66,19 +71,26 @@ def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe)
     grid = quantizer.grid()
     searches = quantizer.has_range and quantizer.precision and _may_clip(quantizer.precision)
     is_small = len(seconds) == 1 and exact.size * exact.shape[1] <= _THOROUGH_COST and wrapper.scales_bias
+    grids = []
     if recipe.compensate and searches and is_small:
         # The fewer the bits, the more it pays to clip.
         grids = _candidates(quantizer, kernel, np.geomspace(1, min(grid.format.bits / 12, 0.8), 32))
-        error = solve(grids)[0] - np.tile(exact, len(grids))
-        costs = (error * (seconds[0] @ error)).sum(1).reshape(len(exact), len(grids), -1).transpose(1, 0, 2)
-        _set_best(quantizer, grids, costs.reshape(len(grids), quantizer.scale.numpy().size, -1).sum(-1))
     else:
         energy = np.concatenate([np.einsum("gii->gi", second) for second in seconds], 1)
         _calibrate(quantizer, kernel, lambda: as_kernel(layer, np.broadcast_to(energy[..., None], exact.shape)))
+        if recipe.compensate and grid.format.bits < FEW_BITS and _has_free_scales(wrapper):
+            grids = [quantizer.grid()._replace(scale=quantizer.scale.numpy() * nudge) for nudge in _NUDGES]
+    if grids:
+        error = solve(grids)[0] - np.tile(exact, len(grids))
+        costs = (error * _weighted(error, seconds, moments.blocks)).sum(1).reshape(len(exact), len(grids), -1)
+        _set_best(quantizer, grids, costs.transpose(1, 0, 2).reshape(len(grids), np.size(grids[0].scale), -1).sum(-1))
 
     grid = quantizer.grid().fitted(kernel)
     if recipe.compensate:
-        rounded, targets = (as_kernel(layer, matrices) for matrices in solve([grid]))
+        solution = solve([grid])
+        for _ in range(_SWEEPS if grid.format.bits < FEW_BITS and not grid.scaler else 0):
+            solution = _sweep(wrapper, exact, solution[0], seconds, moments.blocks)
+        rounded, targets = (as_kernel(layer, matrices) for matrices in solution)
         # The float weights keep their place within each step, so that training goes on from there.
         assign_folded_kernel(wrapper, targets if grid.scaler else rounded + 0.98 * (targets - rounded))
     else:
@@ -87,6 +99,49 @@ def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe)
         shift_outputs(wrapper, (moments.mean[:, None] @ as_matrices(layer, kernel - rounded)).ravel())
     _calibrate_bias(wrapper)
     _anchor(wrapper)
+
+
+def corrects_bias(wrapper: QuantizeWrapper, recipe: Recipe) -> bool:
+    """Whether the layer's bias takes up the mean of its error."""
+    return recipe.correct_bias and has_offset(wrapper) and not (recipe.compensate and _has_coarse_bias(wrapper))
+
+
+def _has_coarse_bias(wrapper: QuantizeWrapper) -> bool:
+    return has_offset(wrapper) and getattr(wrapper.bias_quantizer, "has_range", False)
+
+
+def _sweep(
+    wrapper: QuantizeWrapper, exact: np.ndarray, rounded: np.ndarray, seconds: list[np.ndarray], blocks: list[slice]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Improves the integers and then their scales. Returns what `round_compensating` does."""
+    layer, quantizer = wrapper.layer, wrapper.weight_quantizers[0]
+    grid = quantizer.grid()
+    bounds = _bounds(layer, as_kernel(layer, exact), grid, not wrapper.scales_bias)
+    parts = []
+    for block, second in zip(blocks, seconds, strict=True):
+        own = (x if x.shape[1] == 1 else x[:, block] for x in bounds)
+        parts.append(descend(exact[:, block], second, rounded[:, block], *own))
+    steps = np.concatenate(parts, 1)
+    rounded, targets = np.rint(steps) * bounds[0], steps * bounds[0]
+    if not _has_free_scales(wrapper):
+        return rounded, targets
+
+    weighted = _weighted(rounded, seconds, blocks)
+    agreement, energy = ((weighted * x).sum(1).reshape(np.size(grid.scale), -1).sum(-1) for x in (exact, rounded))
+    gain = np.divide(agreement, energy, out=np.ones_like(energy), where=(agreement > 0) & (energy > 0))
+    quantizer.set_grid(grid.scale * gain.reshape(grid.scale.shape), grid.zero_point)
+    gain = np.resize(gain, exact[:, :1].shape)
+    return rounded * gain, targets * gain
+
+
+def _weighted(matrices: np.ndarray, seconds: list[np.ndarray], blocks: list[slice]) -> np.ndarray:
+    return np.concatenate([product(second, matrices[:, b]) for b, second in zip(blocks, seconds, strict=True)], 1)
+
+
+def _has_free_scales(wrapper: QuantizeWrapper) -> bool:
+    """Whether each output has one scale, which may be whatever serves it best."""
+    precision = wrapper.weight_precision
+    return bool(precision and wrapper.scales_bias and precision.scale == "float" and _may_clip(precision))
 
 
 def _anchor(wrapper: QuantizeWrapper) -> None:
@@ -101,7 +156,9 @@ def _round_bias_first(wrapper: QuantizeWrapper, moments: Moments) -> None:
     error = np.asarray(bias - wrapper.bias_quantizer.grid().round(bias))  # type: ignore[union-attr]
     # The least-squares fit of a constant 1 by the inputs, through their covariance (Sherman and Morrison).
     pairs = zip(moments.second(centered=True), moments.blocks, strict=True)
-    parts = [np.linalg.solve(regularized(second, moments.rows), moments.mean[:, b, None]) for second, b in pairs]
+    parts = [
+        np.linalg.solve(regularized(second, moments.independent_rows), moments.mean[:, b, None]) for second, b in pairs
+    ]
     fit = np.concatenate(parts, 1)
     fit /= 1 + moments.mean[:, None] @ fit
     change = as_kernel(wrapper.layer, fit * error.reshape(len(fit), 1, -1))

@@ -31,7 +31,7 @@ class Recipe:
         batch_norm: "folded" fixes the statistics, "live" keeps updating them, "separate" leaves the layer
             alone, and "auto" is "live" for a batch norm that was never trained, else "folded".
         equalize: Cross-layer equalization and SmoothQuant: rescales channels so that they share a range well.
-        compensate: GPTQ: rounds the weights one input at a time, and adjusts the rest to cancel each error.
+        compensate: Fits each layer's integers to its float outputs: by GPTQ, and under 7 bits by a regression too.
         correct_bias: Cancel the shift that rounding the weights causes in a layer's mean output.
         repair: Whether `quantize` may widen, rescale or leave in float the few tensors that ruin its result.
         keep_zeros: Whether training holds the weights that are zero at zero. "auto" does in kernels that were pruned.

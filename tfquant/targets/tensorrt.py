@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 
+import keras
 import numpy as np
 import onnx_ir as ir
 
@@ -41,6 +42,9 @@ class TensorRT(CompiledTarget):
     @property
     def writers(self) -> Mapping[str, Callable[..., Artifact]]:
         return {".onnx": self._write}
+
+    def packs(self, layer: keras.Layer) -> bool:
+        return False
 
     def check(self, graph: ir.Graph) -> None:
         known = _OPERATORS.split()

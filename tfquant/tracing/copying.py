@@ -18,6 +18,7 @@ class Copier:
     def __init__(self, *, float32: bool = False, merge_lora: bool = False) -> None:
         self._float32, self._merge_lora = float32, merge_lora
         self._copies: dict[int, tuple[Any, Any]] = {}
+        self._channels: dict[int, list[int]] = {}
 
     def __call__(self, value: Any) -> Any:
         if id(value) in self._copies:
@@ -50,6 +51,10 @@ class Copier:
         """Has later copies hold `replacement` wherever their originals hold `original`."""
         self._remember(original, replacement)
 
+    def narrow_inputs(self, model: keras.Model, channels: list[int]) -> None:
+        """Has the model's copy take inputs with these sizes of their last axes, where those are not 0."""
+        self._channels[id(model)] = channels
+
     def original(self, value: Any) -> Any:
         """What this is a copy of, or else the value itself."""
         return self._copies.get(id(value), (value,))[0]
@@ -69,7 +74,12 @@ class Copier:
         return copy
 
     def _model(self, model: keras.Model) -> keras.Model:
-        copy = self._remember(model, keras.models.clone_model(model, clone_function=self._operation))
+        inputs = None
+        if id(model) in self._channels:
+            narrowed = map(_narrowed, model.inputs, self._channels[id(model)])
+            structure = _internals.interface_of(_internals.functional_of(model))[0]
+            inputs = keras.tree.pack_sequence_as(structure, list(narrowed))
+        copy = self._remember(model, keras.models.clone_model(model, inputs, clone_function=self._operation))
         copy.activity_regularizer = model.activity_regularizer
         if type(copy) is not type(model):  # A subclass that builds its graph in `__init__`.
             copy.__class__ = type(model)
@@ -84,6 +94,11 @@ class Copier:
         # Holding on to the original keeps its id from being used again.
         self._copies[id(original)] = self._copies[id(copy)] = (original, copy)
         return copy
+
+
+def _narrowed(x: keras.KerasTensor, channels: int) -> keras.KerasTensor:
+    shape = (*x.shape[:-1], channels) if channels and x.shape[-1] else x.shape
+    return keras.Input(batch_shape=shape, dtype=x.dtype, name=x.name)
 
 
 def _variable(variable: keras.Variable) -> keras.Variable:

@@ -80,7 +80,7 @@ def _share_equal_weights(model: ir.Model) -> None:
         values = array(x)
         if values.ndim < 2 or x.is_graph_output():
             continue
-        key = values.dtype, values.shape, hashlib.sha256(values.ravel().view(np.uint8)).digest()
+        key = values.dtype, values.shape, hashlib.sha256(values.ravel().view(np.uint8).data).digest()
         if first.setdefault(key, x) is not x:
             x.replace_all_uses_with(first[key])
             del model.graph.initializers[name]

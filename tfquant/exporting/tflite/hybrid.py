@@ -82,7 +82,7 @@ class Hybrid:
         if not where.hybrid_version or is_grouped or not (channels := kernel.along(where.axis)):
             return None
         if op.kind != "FULLY_CONNECTED" and kernel.integers.size < _FEWEST_HYBRID:
-            floats = constant(np.float32(channels.integers * channels.scale), kernel.name)
+            floats = constant(np.multiply(channels.integers, channels.scale, dtype=np.float32), kernel.name)
             return self.graph.add(op.kind, [x, floats, *op.inputs[2:]], op.outputs[0], op.options, op.version)
         stored = channels.stored()
         if op.kind != "FULLY_CONNECTED":

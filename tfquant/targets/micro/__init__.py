@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import keras
+
 from tfquant.exporting.job import Artifact, Options
 from tfquant.exporting.source import Source
 from tfquant.graph.target import Target
@@ -19,6 +21,11 @@ class TFLiteMicro(Target):
     has_dynamic_scales = False
     batch_size = 1
     has_static_shapes = True
+    has_arena = True
+
+    def packs(self, layer: keras.Layer) -> bool:
+        is_plain = type(layer) in (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D)
+        return is_plain and getattr(layer, "groups", 1) == 1
 
     @property
     def writers(self) -> Mapping[str, Callable[..., Artifact]]:
@@ -48,6 +55,10 @@ class EthosU(TFLiteMicro):
         *(f"ethos-u65-{macs}" for macs in (256, 512)),
         *(f"ethos-u85-{macs}" for macs in (128, 256, 512, 1024, 2048)),
     )
+
+    def packs(self, layer: keras.Layer) -> bool:
+        """In effect."""
+        return True
 
     def complete(self, options: Options) -> Options:
         """Vela takes no packed weights. It compresses them itself."""

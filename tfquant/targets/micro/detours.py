@@ -107,7 +107,8 @@ def transposed_then_cropped(graph: Subgraph, op: Op) -> Operand:
     strides = np.array([op.options.strideH, op.options.strideW])
     starts = [max(padding_of(op, axis), 0) // 2 for axis in (1, 2)]
     last_window = (np.array(x.shape[1:3]) - 1) * strides
-    sizes = np.max([kernel.shape[1:3], strides, np.add(starts, y.shape[1:3]) - last_window], 0)
+    reach = np.add(starts, y.shape[1:3]) - last_window
+    sizes = np.maximum(np.maximum(kernel.shape[1:3], strides), reach)
     zeros = [(0, 0), *((0, extra) for extra in sizes - kernel.shape[1:3]), (0, 0)]
     filters = with_integers(kernel, np.pad(integers_of(kernel), zeros))
     shape = (y.shape[0], *(last_window + sizes).tolist(), y.shape[3])

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfquant.errors import TfquantError
 from tfquant.exporting.generating import generated_inputs
-from tfquant.exporting.job import Artifact, Findings, Options
+from tfquant.exporting.job import Artifact, Findings, Memory, Options
 from tfquant.exporting.source import Source
 from tfquant.exporting.tflite.editor import Subgraph
 from tfquant.exporting.tflite.flatbuffer import read, write
@@ -38,8 +38,6 @@ class Footprint(Findings):
     """Enough for each of `arenas`."""
     arenas: dict[str, int]
     """By Cortex-M core with CMSIS-NN, and for the reference kernels on this "host" if TFLite Micro is installed."""
-    peak: dict[str, int]
-    """By layer, the bytes that are in use when the most are."""
     vela: Estimate | None = None
     not_checked: list[str] = field(default_factory=list)
 
@@ -96,13 +94,12 @@ def write_file(source: Source, options: Options, *, as_header: bool) -> Artifact
         arenas = {core: arena_size(subgraphs, core, compiled.tensor_size) for core in CORES}
     operators = sorted({op.kind for subgraph in subgraphs for op in subgraph.ops})
     estimate = compiled.estimate if compiled else None
-    footprint = Footprint(len(content), operators, max(arenas.values()), arenas, peak, estimate, not_checked)
+    footprint = Footprint(len(content), operators, max(arenas.values()), arenas, estimate, not_checked)
     if as_header:
         example = _test_vector(source, session)
         content = c_source(options.stem, content, session.metadata, example, operators, arenas)
-    return replace(
-        artifact, content=content, session=session, findings=footprint, needs={} if as_header else artifact.needs
-    )
+    memory, needs = Memory(footprint.model_size, footprint.arena_size, peak), {} if as_header else artifact.needs
+    return replace(artifact, content=content, session=session, findings=footprint, needs=needs, memory=memory)
 
 
 def _test_vector(source: Source, session: Session) -> Example:
