@@ -12,7 +12,8 @@ from qat import fit, training_set
 import tfquant
 
 TARGET = "tflite-micro"
-LEARNING_RATE = 1e-3
+# High enough for the batch norms to follow the batches, since pruning has shifted their statistics.
+LEARNING_RATE = 3e-3
 
 
 def describe(quantized: keras.Model, case: Case) -> str:

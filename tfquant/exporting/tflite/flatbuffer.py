@@ -113,14 +113,21 @@ def _packed(
 
 
 class _SharingBuilder(flatbuffers.Builder):
-    """Equal vectors share one offset. Each channel of each kernel and bias has a zero point of eight bytes."""
+    """Equal vectors and names share one offset. Each channel of each kernel and bias has a zero point of eight bytes."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self._offsets: dict[tuple[str, bytes], int] = {}
 
+    def CreateString(self, s: str | bytes, encoding: str = "utf-8", errors: str = "strict") -> int:
+        key = "", s.encode() if isinstance(s, str) else s
+        if key not in self._offsets:
+            self._offsets[key] = super().CreateString(s, encoding, errors)
+        return self._offsets[key]
+
     def CreateNumpyVector(self, x: np.ndarray) -> int:
-        if x.dtype == np.uint8:  # A buffer's bytes, which `write` stores once by itself.
+        # `write` stores a buffer's bytes once by itself. Single scales part in training, and the file must not grow.
+        if x.dtype == np.uint8 or (x.dtype == np.float32 and x.size == 1):
             return super().CreateNumpyVector(x)
         key = x.dtype.str, x.tobytes()
         if key not in self._offsets:

@@ -190,7 +190,7 @@ class Lowering:
         # Float32 holds a trained bias to one part in 2**24. Beside 16-bit inputs, a step is too small to matter.
         if not np.allclose(steps, whole, rtol=2**-22, atol=0.5 * (dtype == "int16")):
             self._note(op, "its bias is rounded to input scale × weight scale, as TFLite's kernel needs")
-        op.inputs[where.bias :] = [constant(whole.astype(bias_type), f"{op.layers[0]}/bias").quantize(bias_type, scale)]
+        op.inputs[where.bias :] = [constant(whole.astype(bias_type), "bias").quantize(bias_type, scale)]
         return True
 
     def _set_constants(self, op: Op, dtype: str) -> bool:
