@@ -16,7 +16,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tutorials"))
 from digits import load_digits
 
 # Eight bits need only a nudge; fewer have more to make up.
-LEARNING_RATES = {"int8": 1e-4, "tfmot": 1e-4, "w4a4": 1e-3, "w2a4": 1e-3, "w4a4-distill": 1e-3}
+LEARNING_RATES = {"int8": 1e-4, "tfmot": 1e-4, "w4a4": 1e-3, "w2a4": 3e-3, "w4a4-distill": 1e-3}
 BATCH_SIZE = 64
 
 

@@ -30,10 +30,10 @@ def _four_bit_inputs(weight: str) -> list[dict[str, Any]]:
 
 
 _DYNAMIC = {"format": "int8_narrow", "scale": "dynamic"}
-# Seven bits keep x86 without VNNI from saturating. A convolution sums over positions, so they share a scale.
+# Seven bits keep a dense layer from saturating on x86 without VNNI. A convolution's positions share a scale.
 _DYNAMIC_PRODUCTS = [
     {"layer": "dense", "weight": "int7_narrow", "input": _DYNAMIC, "optional": True},
-    {"layer": "convolution", "weight": "int7_narrow", "input": {**_DYNAMIC, "granularity": "sample"}, "optional": True},
+    {"layer": "convolution", "weight": "int8_narrow", "input": {**_DYNAMIC, "granularity": "sample"}, "optional": True},
     # A depthwise kernel does too little with each input to repay its rounding.
     {"layer": _DEPTHWISE, "weight": "int8_narrow", "input": "float32", "optional": True},
     {"layer": "embedding", "weight": {"format": "int8_narrow", "granularity": "row"}, "optional": True},

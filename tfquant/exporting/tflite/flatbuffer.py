@@ -113,7 +113,7 @@ def _packed(
 
 
 class _SharingBuilder(flatbuffers.Builder):
-    """Equal vectors and names share one offset. Each channel of each kernel and bias has a zero point of eight bytes."""
+    """Equal vectors and names share one offset. Each channel of a kernel or bias has a zero point of eight bytes."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
