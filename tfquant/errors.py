@@ -2,9 +2,15 @@
 
 import difflib
 import inspect
+import re
 import traceback
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable
+
+_BLOCK_NUMBER = re.compile(r"(?<=[A-Za-z][_.])\d+")
+# So many names are still quicker to read than a pattern.
+_FEW = 3
 
 
 class TfquantError(ValueError):
@@ -44,3 +50,19 @@ def summary(error: BaseException) -> str:
     """Another library's error, cut to what fits in one of our sentences."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return " ".join(lines[:2])[:300].rstrip(".") or type(error).__name__
+
+
+def counted(texts: Iterable[str]) -> list[str]:
+    """Texts that differ only in the number of a repeated block, as one with a star and their count."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    for text in texts:
+        groups[_BLOCK_NUMBER.sub("*", text)].append(text)
+    lines = []
+    for pattern, members in groups.items():
+        lines += members if len(members) <= _FEW else [f"{pattern} (×{len(members)})"]
+    return lines
+
+
+def listed(names: Iterable[str]) -> str:
+    """`counted`, on one line."""
+    return ", ".join(counted(names))

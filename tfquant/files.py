@@ -53,7 +53,7 @@ def protect(output: PathLike | None, *inputs: object) -> None:
 def scratch_folder() -> Iterator[Path]:
     """A temporary folder. If it runs out of room, the error says where it is."""
     try:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # Windows keeps a mapped file.
             yield Path(folder)
     except OSError as error:
         if error.errno not in _NO_ROOM:

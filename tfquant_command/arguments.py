@@ -24,7 +24,7 @@ def make_parser() -> ArgumentParser:
 
     def command(name: str, *, output: str | None = None, json: bool = False) -> ArgumentParser:
         sub = subparsers.add_parser(name, help=COMMANDS[name], description=COMMANDS[name], allow_abbrev=False)
-        sub.add_argument("model", help="a .keras or .h5 file, or a Keras 2 SavedModel folder")
+        sub.add_argument("model", help="a .keras or .h5 file, a Keras 2 SavedModel folder, or hf://NAME")
         sub.add_argument(
             "--code", action="append", default=[], metavar="FILE", help="Python that defines custom layers"
         )
@@ -39,7 +39,7 @@ def make_parser() -> ArgumentParser:
     _add_recipe(quantize)
     _add_data(quantize, "typical inputs; without them the ranges must come from training", required=False)
 
-    export = command("export", output="the .onnx, .tflite, .pb or .h file to write", json=True)
+    export = command("export", output="the .onnx, .tflite, .pb or .h file to write, or the target's folder", json=True)
     _add_data(export, "inputs to check the file on; without them they are generated", required=False)
     export.add_argument("--no-float", dest="allow_float", action="store_false", help="fail if anything runs in float")
     export.add_argument("--target", help="the runtime or chip to write for; the default is the recipe's")
@@ -55,6 +55,8 @@ def make_parser() -> ArgumentParser:
     export.add_argument("--no-pack", dest="pack", action="store_false", help="store 4-bit values in 8-bit tensors")
     export.add_argument("--vnni", action="store_true", help="no x86 CPU without VNNI will run the file")
     export.add_argument("--allow-mismatch", action="store_true", help="write a file that is far from its model")
+    export.add_argument("--cache", action="store_true", help="give a causal model's ONNX file a key-value cache")
+    export.add_argument("--tokenizer", metavar="FOLDER", help="or hf://NAME: the tokenizer's files, for a folder")
     export.add_argument("--float-bias", action="store_true", help="store biases as float32")
 
     run = subparsers.add_parser("run", help=COMMANDS["run"], description=COMMANDS["run"], allow_abbrev=False)
@@ -111,7 +113,7 @@ def _add_recipe(parser: ArgumentParser) -> None:
 
 def _add_data(parser: ArgumentParser, purpose: str, *, required: bool) -> None:
     group = parser.add_argument_group("data", "The model gets (x * scale - mean) / std. Images are read as 0 to 255.")
-    group.add_argument("--data", required=required, help=f"a .npy, .npz, .csv or .tsv file, or image folder: {purpose}")
+    group.add_argument("--data", required=required, help=f"a .npy, .npz, .csv, .tsv or .txt file, or images: {purpose}")
     group.add_argument("--key", help="the array to take from a .npz file")
     group.add_argument("--scale", type=_number, default=1.0, help="such as 1/255")
     group.add_argument("--mean", type=_numbers, default=(0.0,), help="one number, or one a channel: 0.485,0.456,0.406")

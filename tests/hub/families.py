@@ -40,6 +40,33 @@ FAMILIES = {
     ),
 }
 
+_TWO = {"num_layers": 2}
+_WIDE = {**_GROUPED, **_TWO, "hidden_dim": 64}
+CAUSAL = {
+    "gpt2": lambda: models.GPT2CausalLM(models.GPT2Backbone(**_TEXT | _TWO)),
+    "opt": FAMILIES["opt"],
+    "bloom": FAMILIES["bloom"],
+    "neox": lambda: models.GPTNeoXCausalLM(models.GPTNeoXBackbone(**_TEXT | _TWO, rotary_percentage=0.5)),
+    "falcon": FAMILIES["falcon"],
+    "llama": lambda: models.LlamaCausalLM(models.LlamaBackbone(**_WIDE, tie_word_embeddings=True)),
+    "mistral": lambda: models.MistralCausalLM(models.MistralBackbone(**_WIDE, sliding_window=4)),
+    "mixtral": FAMILIES["mixtral"],
+    "qwen3": lambda: models.Qwen3CausalLM(models.Qwen3Backbone(**_WIDE, head_dim=16)),
+    "gemma": lambda: models.GemmaCausalLM(
+        models.GemmaBackbone(
+            **_WIDE, head_dim=16, attention_logit_soft_cap=5, use_sliding_window_attention=True, sliding_window_size=5
+        )
+    ),
+    "phi3": FAMILIES["phi3"],
+    "bart": FAMILIES["bart"],
+    "t5": lambda: decoder_output(FAMILIES["t5"]()),
+    "whisper": lambda: decoder_output(FAMILIES["whisper"]()),
+}
+
+
+def decoder_output(backbone):
+    return keras.Model(backbone.input, backbone.output["decoder_sequence_output"])
+
 
 def build(family):
     return as_if_trained(FAMILIES[family]())

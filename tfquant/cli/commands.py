@@ -23,6 +23,7 @@ from tfquant.loading.frozen import frozen_inputs, is_frozen_graph, read_frozen
 from tfquant.model import save_model
 from tfquant.recipe import as_recipe
 from tfquant.runtimes.api import inputs_of, is_runnable, open_file
+from tfquant.tasks.texts import is_text_file, read_texts
 from tfquant.tracing import trace
 
 _FOR_BUDGETS = ("max_bytes", "max_arena", "recipe", "input_type", "output_type", "accelerator", "steps")
@@ -54,6 +55,7 @@ def export(arguments: Namespace) -> None:
     model = arguments.model if is_frozen_graph(arguments.model) else _model(arguments, arguments.model)
     names = ("allow_float", "input_type", "output_type", "batch_size", "layout", "opset", "pack", "float_bias", "steps")
     options = {name: getattr(arguments, name) for name in (*names, "target", "accelerator", "vnni", "allow_mismatch")}
+    options |= {"cache": arguments.cache, "tokenizer": arguments.tokenizer}
     float16 = False if arguments.float16 is None else arguments.float16 or True
     options |= {"input_range": arguments.input_range, "labels": arguments.labels, **_normalization(arguments, model)}
     _show(arguments, tfquant.export(model, arguments.output, _data(arguments, model), float16=float16, **options))
@@ -154,6 +156,8 @@ def _model(arguments: Namespace, path: str) -> keras.Model:
 def _data(arguments: Namespace, model: keras.Model | str, states: Collection[str] = ()) -> Data:
     if arguments.data is None:
         return None
+    if is_text_file(arguments.data) and not isinstance(model, str):
+        return read_texts(model, arguments.data)
     if is_frozen_graph(model):
         return _read(arguments, frozen_inputs(read_frozen(as_path(model))), ())
     return _read(arguments, trace(model).inputs, states or read_record(model).states)

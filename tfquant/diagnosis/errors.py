@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfquant import _internals
 from tfquant.formats import Integer
 from tfquant.graph import Graph, is_float, quantizers_in
+from tfquant.layers import TiedTable
 from tfquant.metrics import Gap, are_logits, decibels, divergence
 
 # A sample counts as at most this many typical ones, or one huge sample would hide the ruin of all others.
@@ -127,7 +128,7 @@ def _measure_for(reference: np.ndarray, scores_tokens: bool) -> _Values:
 def scores_tokens(graph: Graph) -> list[bool]:
     """For each output, whether it has a score for every token of a vocabulary, as a language model's has."""
     layers = [layer for node in graph.nodes for layer in _internals.all_layers(node.layer)]
-    tables = [layer for layer in layers if isinstance(layer, keras.layers.Embedding)]
+    tables = [layer for layer in layers if isinstance(layer, keras.layers.Embedding | TiedTable)]
     # A table of positions may have as many rows as the model is wide.
     table_sizes = {table.input_dim for table in tables} - {table.output_dim for table in tables}
     widest = max((y.shape[-1] or 0 for node in graph.nodes for y in node.outputs if y.ndim > 1), default=0)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfquant.errors import TfquantError
 from tfquant.graph import Graph, Node, Tensor, quantizers_in
 from tfquant.graph.walking import with_mask
-from tfquant.layers import Quantizer, QuantizeWrapper, Smoothing, intercept
+from tfquant.layers import Quantizer, QuantizeWrapper, Smoothing, TiedTable, intercept
 from tfquant.layers.operands import WithConstant
 from tfquant.passes import prepare
 from tfquant.recipe import Recipe
@@ -75,7 +75,7 @@ def _match(graph: Graph, float_graph: Graph) -> dict[Node, Node]:
         if isinstance(layer, Quantizer | Smoothing | WithConstant) or not layer.weights:
             continue
         twin = by_name.get(node.name)
-        if twin is None or _shapes(twin.layer) != _shapes(layer):
+        if twin is None or not (isinstance(layer, TiedTable) or _shapes(twin.layer) == _shapes(layer)):
             raise TfquantError(
                 f"The float model has no layer like the quantized model's {node.name!r}. "
                 "Pass the model that it was made from."

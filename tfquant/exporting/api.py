@@ -1,5 +1,6 @@
 """`export`."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,8 +14,9 @@ import tensorflow as tf
 from tfquant import _internals
 from tfquant.data import Batch, Columns
 from tfquant.errors import TfquantError, check_choice
+from tfquant.exporting.decoding import Decoding
 from tfquant.exporting.generating import GENERATED_SAMPLES, generated_inputs
-from tfquant.exporting.job import Artifact, InterfaceTypes, Options, Range
+from tfquant.exporting.job import FOLDER, MAX_FILE_BYTES, Artifact, InterfaceTypes, Options, Range
 from tfquant.exporting.labels import Labels, labels_by_output
 from tfquant.exporting.loops import unroll_loops
 from tfquant.exporting.onnx.frozen import convert_frozen
@@ -22,10 +24,11 @@ from tfquant.exporting.pixels import with_raw_inputs
 from tfquant.exporting.report import ExportReport, describe_float_ops
 from tfquant.exporting.source import Source
 from tfquant.exporting.states import check_state_grids, with_state_types
-from tfquant.exporting.target import choose_target, file_types
+from tfquant.exporting.target import choose_target, suffix_of
 from tfquant.exporting.verification import NUDGES, Reference, verify
 from tfquant.files import PathLike, as_path, protect, replacing
 from tfquant.graph import Check, Note, Record, quantizers_in, read_record
+from tfquant.graph.sizes import in_parts
 from tfquant.graph.stepping import traced_steps
 from tfquant.graph.target import TARGETS
 from tfquant.loading import as_model
@@ -38,9 +41,6 @@ from tfquant.streaming import Function, Links
 from tfquant.streaming.steps import steps_of
 from tfquant.tasks import preprocessor_of
 from tfquant.tracing import Copier, example_for, trace
-
-MAX_WEIGHT_BYTES = 2**31 - 1
-"""All three kinds of file are one buffer with 32-bit offsets."""
 
 
 @quiet()
@@ -66,6 +66,8 @@ def export(
     pack: bool = True,
     float_bias: bool = False,
     vnni: bool = False,
+    cache: bool = False,
+    tokenizer: PathLike | None = None,
     steps: int | None = None,
 ) -> ExportReport:
     """Writes a model to a file, runs the file against the model, and reports the gap and what stays in float.
@@ -73,7 +75,7 @@ def export(
     Args:
         model: A quantized or float model, or the path of one. For ONNX, also the path of a frozen `.pb` graph.
         path: The suffix picks the format: `.onnx`, `.tflite`, `.pb`, or `.h` for C source. An earlier file survives
-            any failure.
+            any failure. A target may take a folder instead.
         data: Inputs for the check, of any kind that `quantize` takes. Without, they are generated.
         target: The runtime or chip to write and check the file for. The default is the recipe's.
         accelerator: The NPU to compile for, where the target has several.
@@ -92,25 +94,33 @@ def export(
         pack: If false, 4-bit values are stored in 8-bit tensors.
         float_bias: Stores the rounded biases as float32, for runtimes that do not dequantize int32.
         vnni: Promises that no x86 CPU without VNNI will run the ONNX file, so that 8-bit weights can stay signed.
+        cache: Gives a causal model's ONNX file a key-value cache. An encoder then goes into a file of its own.
+        tokenizer: For a folder that holds one: the folder of the tokenizer's files, or a name such as "hf://NAME".
         steps: The most batches to take from `data`.
     """
     path = as_path(path)
     protect(path, model, data, labels)
-    check_choice("file type", path.suffix.lower(), file_types())
     if target:
         check_choice("target", target, filter(None, TARGETS))
+    if not is_frozen_graph(model):
+        model = as_model(model)
+    own = read_record(model).target if isinstance(model, keras.Model) else TARGETS[None]
+    suffix = suffix_of(path, TARGETS[target] if target else own)
+    if tokenizer is not None and suffix != FOLDER:
+        raise TfquantError(f"tokenizer does not apply to {suffix} files. Leave it out, or export to a folder.")
     types = (type_names(input_type), type_names(output_type))
     options = Options(*types, batch_size, str(layout).upper(), opset, float16, pack, float_bias, accelerator, vnni)
     options = replace(options, stem=path.stem, mean=_numbers("mean", mean), std=_numbers("std", std))
+    options = replace(options, cache=cache, tokenizer=tokenizer)
     if isinstance(input_range, Mapping):
         options = replace(options, input_range={name: _range(ends) for name, ends in input_range.items()})
     elif input_range is not None:
         options = replace(options, input_range=_range(input_range))
-    if not is_frozen_graph(model):
-        artifact, reference, record = _convert_model(model, path.suffix.lower(), target, options, labels, data, steps)
-    elif labels is not None:
-        raise TfquantError("labels does not apply to frozen .pb files. Leave it out.")
-    elif path.suffix.lower() == ".onnx":
+    if isinstance(model, keras.Model):
+        artifact, reference, record = _convert_model(model, suffix, target, options, labels, data, steps)
+    elif labels is not None or cache:
+        raise TfquantError(f"{'cache' if cache else 'labels'} does not apply to frozen .pb files. Leave it out.")
+    elif suffix == ".onnx":
         artifact, reference = convert_frozen(as_path(model), options, data, steps)
         record = Record()
     else:
@@ -124,11 +134,15 @@ def export(
         )
 
     gaps, session = verify(artifact, reference, allow_mismatch), artifact.session
-    with replacing(path) as file:
-        file.write_bytes(artifact.content)
+    main = path / artifact.name if artifact.name else path
+    files = {main: artifact.content} | {main.with_name(name): content for name, content in artifact.others.items()}
+    with contextlib.ExitStack() as drafts:  # None replaces an earlier file before all are complete.
+        for file, content in files.items():
+            drafts.enter_context(replacing(file)).write_bytes(content)
     return ExportReport(
         path=path,
-        size=len(artifact.content),
+        files=list(files),
+        size=sum(map(len, files.values())),
         runtime=session.runtime,
         inputs=session.input_names,
         outputs=session.outputs,
@@ -152,11 +166,18 @@ def draft(model: keras.Model, suffix: str, options: Options, data: Any) -> Artif
 
 
 def _convert_model(
-    model: Any, suffix: str, target: str | None, options: Options, labels: Labels | None, data: Any, steps: int | None
+    model: keras.Model,
+    suffix: str,
+    target: str | None,
+    options: Options,
+    labels: Labels | None,
+    data: Any,
+    steps: int | None,
 ) -> tuple[Artifact, Reference, Record]:
     """The file, what to check it against, and what the model remembers."""
-    model = as_model(model)
     chosen, write = choose_target(read_record(model).target, target, suffix, options.accelerator)
+    if suffix not in (".onnx", FOLDER):  # Those have external data.
+        _check_size(model, suffix)
     source, stream, links = open_source(model, data, steps, chosen.name)
     for name, x in zip(source.input_names, source.graph.flat_inputs, strict=True):
         if chosen.has_static_shapes and data is None and None in x.shape[1:]:
@@ -174,7 +195,12 @@ def _convert_model(
     if not source.roundings:
         artifact.all_float = "the model is not quantized"
     variants: list[Function] = [functools.partial(source.run, nudge=nudge) for nudge in NUDGES]
-    return artifact, Reference(source.step or source.run, stream, links, variants), source.record
+    if not links:
+        stream = in_parts(source.graph, stream)
+    reference = Reference(source.step or source.run, stream, links, variants)
+    if artifact.driver:
+        reference = Decoding(*artifact.sequences).reference(source, reference)
+    return artifact, reference, source.record
 
 
 def open_source(
@@ -222,10 +248,13 @@ def _check_exportable(model: keras.Model) -> None:
                 f"{variable.path} holds NaN or infinity, so the model has diverged. "
                 "Go back to earlier weights, and train with a lower learning rate."
             )
+
+
+def _check_size(model: keras.Model, suffix: str) -> None:
     # Quantized weights take at least a byte each here, since they are packed last.
     size = model.count_params() * (1 if quantizers_in(model) else 4) if model.built else 0
-    if size > MAX_WEIGHT_BYTES:
-        raise TfquantError(f"The weights take {size / 2**30:.1f} GB, and a file holds 2 GB. Export the model in parts.")
+    if size > MAX_FILE_BYTES:
+        raise TfquantError(f"The weights take {size / 2**30:.1f} GB, and a {suffix} file holds 2 GB. Export to .onnx.")
 
 
 def type_names(types: Any) -> InterfaceTypes:

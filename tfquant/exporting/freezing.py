@@ -1,15 +1,16 @@
 """A model as a pruned TensorFlow graph, with its large weights held apart, since every converter copies constants."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfquant import _internals
+from tfquant.caching import with_shared_tables
 from tfquant.exporting.source import Marker, Rounding, Source, StandIn
 from tfquant.exporting.substitutes import SUBSTITUTES, Substitute
-from tfquant.loading.graph_def import GraphDef, node_of
+from tfquant.graph.graph_def import GraphDef, node_of, pruned
 from tfquant.quiet import native_logs_off
 
 LARGE = 2**14
@@ -37,7 +38,7 @@ def freeze(
     stand_in: StandIn | None = None,
 ) -> Frozen:
     """The markers are those of `Source.call`. Unless weights stay `apart`, `mark` gets them too."""
-    stored = [rounding for rounding in source.roundings.values() if apart and rounding.values is not None]
+    stored = [rounding for rounding in source.roundings.values() if apart and rounding.weights is not None]
 
     def function(inputs: list[tf.Tensor], weights: list[tf.Tensor]) -> list[tf.Tensor]:
         given = dict(zip(stored, weights, strict=True))
@@ -50,10 +51,10 @@ def freeze(
             return source.call(inputs, marked, remark, may_draw=may_draw, stand_in=stand_in)
 
     signature = source.signature(batch_size)
-    specs = [tf.TensorSpec(np.shape(rounding.values)) for rounding in stored]  # type: ignore[arg-type]
+    specs = [tf.TensorSpec(np.shape(rounding.weights)) for rounding in stored]  # type: ignore[arg-type]
     traced = tf.function(function, autograph=False).get_concrete_function(signature, specs)
     inputs, outputs = [x.name for x in traced.inputs], [y.name for y in traced.outputs]
-    graph_def = _pruned(traced.graph.as_graph_def(), [*inputs[: len(signature)], *outputs])
+    graph_def = pruned(traced.graph.as_graph_def(), [*inputs[: len(signature)], *outputs])
     nodes = {node.name: node for node in graph_def.node}
     captured = {x.name: value for value, x in traced.graph.captures if x.op.name in nodes}
     if any(value.dtype == tf.resource for value in captured.values()):  # Variables that Keras does not own.
@@ -71,22 +72,8 @@ def freeze(
             node.ClearField("attr")
             node.attr["dtype"].type = value.dtype.as_datatype_enum
             node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value.numpy(), value.dtype))
+    names = dict(zip(inputs, source.input_names, strict=False))
+    graph_def = with_shared_tables(graph_def, names, outputs)
     present = {node.name for node in graph_def.node}
     weights = {name: weight for name, weight in weights.items() if node_of(name) in present}
     return Frozen(graph_def, inputs[: len(signature)], outputs, weights)
-
-
-def _pruned(graph_def: GraphDef, tensors: Iterable[str]) -> GraphDef:
-    """Keeps the nodes whose values the tensors depend on. That leaves out assertions."""
-    nodes = {node.name: node for node in graph_def.node}
-    pending, kept = list(tensors), set()
-    while pending:
-        if (name := node_of(pending.pop())) not in kept:
-            kept.add(name)
-            nodes[name].input[:] = [x for x in nodes[name].input if not x.startswith("^")]
-            pending += nodes[name].input
-    for node in (*graph_def.node, *(node for function in graph_def.library.function for node in function.node_def)):
-        if "_lower_using_switch_merge" in node.attr:  # Converters want loops and branches as single nodes.
-            node.attr["_lower_using_switch_merge"].b = False
-    ordered = (node for node in graph_def.node if node.name in kept)
-    return tf.compat.v1.GraphDef(node=ordered, versions=graph_def.versions, library=graph_def.library)

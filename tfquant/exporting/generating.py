@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfquant import _internals
 from tfquant.data import generated_batch
 from tfquant.graph import Graph, Node, Tensor
-from tfquant.layers import Quantizer
+from tfquant.layers import Quantizer, TiedTable
 
 # A wrong kernel shows on any input, so a few are enough.
 GENERATED_SAMPLES = 8
@@ -45,7 +45,7 @@ def _table_sizes(tensor: Tensor, readers: Mapping[Tensor, list[Node | None]]) ->
         for node in set(filter(None, readers[pending.pop()])) - seen:
             seen.add(node)
             layers = _internals.all_layers(node.layer)
-            yield from (layer.input_dim for layer in layers if isinstance(layer, keras.layers.Embedding))
+            yield from (layer.input_dim for layer in layers if isinstance(layer, keras.layers.Embedding | TiedTable))
             pending += [] if node.layer.weights else node.outputs
 
 

@@ -8,10 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from tfquant.errors import TfquantError, check_choice
+from tfquant.files import PathLike
 from tfquant.graph import Note
 from tfquant.runtimes.session import Session
 
 INTERFACE_TYPES = ("float32", "int8", "uint8", "int16")
+MAX_FILE_BYTES = 2**31 - 1
+"""Every kind of file is one buffer with 32-bit offsets."""
+FOLDER = ""
+"""The suffix under which a target lists its writer of a folder."""
 
 InterfaceTypes = str | Mapping[str, str]
 """One type for all inputs or all outputs, or one for each by name. Those that are not named stay float32."""
@@ -39,6 +44,8 @@ class Options:
     """By output."""
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
+    cache: bool = False
+    tokenizer: PathLike | None = None
     stem: str = "model"
     """The file's name without its suffix."""
 
@@ -129,3 +136,11 @@ class Artifact:
     needs: dict[str, str] = field(default_factory=dict)
     memory: Memory | None = None
     """If the target knows more than the size of `content`."""
+    others: dict[str, bytes] = field(default_factory=dict)
+    """By name, the files that belong beside it."""
+    name: str | None = None
+    """Its own, if the user's path is that of a folder."""
+    driver: Session | None = None
+    """For a file with a cache: what runs it with the model's own inputs and outputs."""
+    sequences: tuple[int, int | None] = (0, None)
+    """With a `driver`: the places of the ids and their mask among those inputs."""

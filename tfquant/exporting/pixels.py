@@ -85,7 +85,7 @@ def _check_normalization(source: Source, name: str, x: Tensor, options: Options)
     if any(len(values) not in (0, 1, x.shape[-1]) for values in (options.mean, options.std)):
         raise TfquantError(f"{name!r} has {x.shape[-1]} channels. Give mean and std as one number, or one for each.")
     readers = source.graph.consumers()[x]
-    grids = [each.grid for each in source.roundings.values() if each.node in readers and each.values is None]
+    grids = [each.grid for each in source.roundings.values() if each.node in readers and each.weights is None]
     if not grids or grids[0].scale is None:
         return
     low, high = map(float, grids[0].ends())

@@ -1,14 +1,18 @@
 """What an export found."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tfquant.errors import counted, listed
 from tfquant.exporting.job import Findings, FloatOp
 from tfquant.graph import Note
 from tfquant.metrics import Gap
+
+# In characters: a few lines of a terminal.
+_LONGEST_LIST = 600
 
 
 @dataclass(frozen=True)
@@ -16,8 +20,10 @@ class ExportReport:
     """What `export` returns: the file, how close it is to the model, and what runs in float. Print it to read it."""
 
     path: Path
+    files: list[Path]
+    """All that were written, the model's first."""
     size: int
-    """In bytes."""
+    """Of all those, in bytes."""
     runtime: str
     inputs: list[str]
     outputs: list[str]
@@ -51,6 +57,7 @@ class ExportReport:
         return {
             **vars(self),
             "path": str(self.path),
+            "files": list(map(str, self.files)),
             "gaps": {name: gap.to_dict() for name, gap in self.gaps.items()},
             "float_ops": [op._asdict() for op in self.float_ops],
             "notes": [note._asdict() for note in self.notes],
@@ -63,12 +70,13 @@ class ExportReport:
         origin = "generated" if self.generated_inputs else "given"
         releases = " or ".join(f"{package} {version}" for package, version in self.needs.items())
         lines = [
-            f"{self.path}: {self.size:,} bytes; inputs {', '.join(self.inputs)}; outputs {', '.join(self.outputs)}",
+            f"{self.path}: {self.size:,} bytes; inputs {listed(self.inputs)}; outputs {listed(self.outputs)}",
+            *([f"  With it: {', '.join(file.name for file in self.files[1:])}"] if self.files[1:] else []),
             *(
                 f"  {name}: {port['dtype']}, scale {port['scale']:.9g}, zero point {port['zero_point']}"
                 for name, port in self.interface.items()
             ),
-            *(f"  {name} is a state: give it the last call's {output}" for name, output in self.states.items()),
+            *counted(f"  {name} is a state: give it the last call's {output}" for name, output in self.states.items()),
             f"In {self.runtime}, against the source on {samples:,} {origin} inputs:",
             *(f"  {name}: {gap}" for name, gap in self.gaps.items()),
             *([describe_check(self.model_sqnrs, self.model_kls)] if self.model_sqnrs else []),
@@ -77,7 +85,7 @@ class ExportReport:
             else f"In float: {describe_float_ops(self.float_ops) or 'nothing'}",
             *([f"Needs {releases}, or later"] if releases else []),
             *([str(self.findings)] if self.findings else []),
-            *(f"Note on {note}" for note in self.notes),
+            *counted(f"Note on {note}" for note in self.notes),
         ]
         return "\n".join(lines)
 
@@ -90,8 +98,12 @@ def describe_check(sqnrs: Mapping[str, float], kls: Mapping[str, float]) -> str:
 
 
 def describe_float_ops(float_ops: list[FloatOp]) -> str:
-    """Each layer once, with its operations."""
+    """Each layer once, with its operations. If that is too long, each operation with its count."""
     by_layer: dict[str, dict[str, None]] = defaultdict(dict)
     for layer, op in float_ops:
         by_layer[layer][op] = None
-    return ", ".join(f"{layer} ({', '.join(ops)})" for layer, ops in by_layer.items())
+    text = listed(f"{layer} ({', '.join(ops)})" for layer, ops in by_layer.items())
+    if len(text) <= _LONGEST_LIST:
+        return text
+    counts = ", ".join(f"{count} {op}" for op, count in Counter(op for _, op in float_ops).most_common())
+    return f"{counts}, in {len(by_layer)} layers such as {next(iter(by_layer))}; the report's float_ops names them all"

@@ -17,6 +17,7 @@ from tfquant.data import input_names
 from tfquant.errors import TfquantError
 from tfquant.graph import Annotations, Graph, Node, Record, annotate
 from tfquant.graph.graph import Tensor, output_names, scope_name
+from tfquant.graph.rerunning import RoundedWeights
 from tfquant.graph.target import Target
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, intercept
 from tfquant.streaming import Function
@@ -34,14 +35,18 @@ class Rounding:
     node: Node
     quantizer: Quantizer
     grid: Grid
-    values: np.ndarray | None
-    """A weight's or bias's values on the grid. None for an activation."""
+    weights: tf.Tensor | None
+    """A weight's or bias's values before rounding, which share their variable's memory. None for an activation."""
+
+    @property
+    def values(self) -> np.ndarray:
+        """The weights on the grid. They are not kept, since they would be one more copy of the model."""
+        return np.asarray(self.grid.round(self.weights))
 
 
 Marker = Callable[[Rounding, tf.Tensor], tf.Tensor]
 StandIn = Callable[[Node, tuple], tf.Tensor | None]
 """Gives a call's result in a form of the file's own, or None to run the layer."""
-Weights = tuple[list[tf.Tensor], tf.Tensor | None]
 
 
 @dataclass
@@ -53,8 +58,7 @@ class Source:
     sample: list[np.ndarray]
     step: Function | None = None
     """For a model that carries a state, a faster `run`."""
-    _weights: dict[Node, Weights] = field(default_factory=dict)
-    """Each wrapper's weights and bias as they are deployed. They are folded and rounded once, in `roundings`."""
+    _rounded: RoundedWeights = field(default_factory=RoundedWeights)
     _scope: keras.StatelessScope = field(default_factory=keras.StatelessScope)
     """Takes the changes to variables, such as seeds, so that the caller's model keeps its own."""
 
@@ -89,18 +93,15 @@ class Source:
             scale, zero_point = (None if part is None else np.asarray(part) for part in (grid.scale, grid.zero_point))
             layer = quantizer.sources[site][0] if quantizer.sources else node.name
             grid = grid._replace(scale=scale, zero_point=zero_point)
-            found[node, quantizer] = Rounding(
-                layer, node, quantizer, grid, np.asarray(rounded) if is_constant else None
-            )
+            found[node, quantizer] = Rounding(layer, node, quantizer, grid, x if is_constant else None)
             return rounded
 
         def run(node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
             with intercept(functools.partial(note, node)):
-                if isinstance(node.layer, QuantizeWrapper):
-                    self._weights[node] = node.layer.quantized_weights(kwargs.get("input_scale"), False)
-                return self._run_node(node, args, kwargs)
+                return self._rounded.run(node, args, kwargs)
 
         rows = [x[: spec.shape[0] or 1] for x, spec in zip(self.sample, self.graph.flat_inputs, strict=True)]
+        self._rounded = RoundedWeights()  # Weights that were kept would not be noted.
         with self._scope:
             self.graph.run(rows, run)
         return found
@@ -115,7 +116,7 @@ class Source:
             return grid.round(x + nudge * tf.reduce_max(tf.abs(rounded)))
 
         with self._scope, intercept(nudged) if nudge else contextlib.nullcontext():
-            return self.graph.run(inputs, self._run_node)
+            return self.graph.run(inputs, self._rounded.run)
 
     def call(
         self,
@@ -141,12 +142,14 @@ class Source:
 
             # Converters keep scopes in their names, and a number survives where a Keras name is mangled.
             with tf.name_scope(f"tfq{numbers[node]}_"), intercept(marked):
-                weights = self._weights.get(node)
-                if weights:
-                    kernels = map(marked, node.layer.weight_quantizers, weights[0])
-                    weights = list(kernels), marked(node.layer.bias_quantizer, weights[1])
+                if isinstance(node.layer, QuantizeWrapper):
+                    with tf.init_scope():
+                        kernels, bias = node.layer.folded_weights()
+                    kernels = list(map(marked, node.layer.weight_quantizers, kernels))
+                    bias = marked(node.layer.bias_quantizer, bias)
+                    kwargs = {**kwargs, "deployed": lambda: (kernels, bias)}
                 if (outputs := stand_in and stand_in(node, args)) is None:
-                    outputs = self._run_node(node, args, kwargs, weights)
+                    outputs = node.run(args, kwargs)
                 if remark and not isinstance(node.layer, Quantizer):
                     outputs = list(map(remarked, node.outputs, keras.tree.flatten(outputs)))
             for variable in node.layer.variables:
@@ -184,10 +187,6 @@ class Source:
         if match is None:
             return None
         return self.graph.nodes[int(match[1])].sources[-1]
-
-    def _run_node(self, node: Node, args: tuple, kwargs: dict[str, Any], weights: Weights | None = None) -> Any:
-        weights = weights or self._weights.get(node)
-        return node.run(args, {**kwargs, "deployed": lambda: weights} if weights else kwargs)
 
 
 def _allow_any_name(graph: tf.Graph) -> None:

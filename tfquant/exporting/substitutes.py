@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import tensorflow as tf
 
-from tfquant.loading.graph_def import GraphDef, imported
+from tfquant.graph.graph_def import GraphDef, imported
 
 Substitute = Callable[[tf.Operation], tf.Tensor | None]
 """Returns what stands for the operation's one result, or None to keep it."""

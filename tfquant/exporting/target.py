@@ -1,9 +1,10 @@
 """Which target a file is written for, and which target's writer makes it."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from tfquant.errors import TfquantError, check_choice
-from tfquant.exporting.job import Artifact, Options
+from tfquant.exporting.job import FOLDER, Artifact, Options
 from tfquant.exporting.source import Source
 from tfquant.graph.target import TARGETS, Target
 
@@ -14,9 +15,18 @@ def file_types() -> dict[str, Target]:
     """For each suffix, the first target that takes such files."""
     owners: dict[str, Target] = {}
     for target in TARGETS.values():
-        for suffix in target.writers:
+        for suffix in filter(None, target.writers):
             owners.setdefault(suffix, target)
     return owners
+
+
+def suffix_of(path: Path, target: Target) -> str:
+    """Which of the writers the path asks for. A folder's name may have a dot in it."""
+    suffix = path.suffix.lower()
+    if FOLDER in target.writers and suffix not in file_types():
+        return FOLDER
+    check_choice("file type", suffix, file_types())
+    return suffix
 
 
 def choose_target(own: Target, wish: str | None, suffix: str, accelerator: str | None) -> tuple[Target, Writer]:

@@ -39,7 +39,7 @@ class Reference(NamedTuple):
 
 def verify(artifact: Artifact, reference: Reference, allow_mismatch: bool = False) -> dict[str, Gap]:
     """The gap at each output. A wide one is an error, unless the variants of the model are as far from it."""
-    session = artifact.session
+    session = artifact.driver or artifact.session
     gaps = {name: Gap() for name in session.outputs}
     unexplained, sampled, not_finite = set(), set(), set()
     in_file = Carry(session.run, reference.links)

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfquant.errors import warn
+from tfquant.errors import listed, warn
 from tfquant.graph.fixed_batch import join_batches, split_batches
 from tfquant.graph.members import BeforeNorm, Member, Port
 from tfquant.layers import Quantizer, QuantizeWrapper, Smoothing
@@ -129,6 +129,8 @@ class Graph:
     """By layer, what equalization multiplied its output channels by."""
     columns: Sequence[str] = ()
     """The names of the table's columns that the model was calibrated on."""
+    hub_name: str | None = None
+    """Where on Hugging Face the model, and so its tokenizer, came from."""
     repairs: list[dict[str, object]] = field(default_factory=list)
     """The rules that repairs added to the recipe, as JSON has them."""
     reasons: dict[str, str] = field(default_factory=dict)
@@ -172,7 +174,7 @@ class Graph:
         lines = [
             f"  {name}: {text}"
             for text, names in layers.items()
-            for name in (names if len(names) < 4 else [", ".join(names)])
+            for name in (names if len(names) < 4 else [listed(names)])
         ]
         if lines:
             warn("\n".join([f"{heading}:", *lines]))

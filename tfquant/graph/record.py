@@ -39,11 +39,13 @@ class Record(NamedTuple):
     repairs: Sequence[Mapping[str, object]] = ()
     columns: Sequence[str] = ()
     check: Check = Check()
+    hub_name: str | None = None
 
     @classmethod
     def of(cls, graph: Graph, recipe: Recipe) -> "Record":
         """What placement and calibration have noted in the graph."""
-        return cls(recipe, tuple(graph.notes), graph.gains, graph.origins, graph.reasons, graph.repairs, graph.columns)
+        known = graph.gains, graph.origins, graph.reasons, graph.repairs, graph.columns
+        return cls(recipe, tuple(graph.notes), *known, hub_name=graph.hub_name)
 
     @property
     def target(self) -> Target:

@@ -8,7 +8,7 @@ import keras
 
 from tfquant import _internals
 from tfquant.graph.graph import Graph, Node
-from tfquant.layers import Operation
+from tfquant.layers import Operation, TiedTable
 
 
 def add_operation(graph: Graph, kind: str, *args: Any, of: Node, part: str | None = None, **config: Any) -> Any:
@@ -19,7 +19,7 @@ def add_operation(graph: Graph, kind: str, *args: Any, of: Node, part: str | Non
 
 def tied_layers(graph: Graph) -> set[keras.Layer]:
     """The layers whose weights another layer reads too, and which therefore cannot be replaced."""
-    layers = {node.layer for node in graph.nodes}
+    layers = {node.layer for node in graph.nodes if not isinstance(node.layer, TiedTable)}  # It follows its head.
     readers = Counter(id(variable) for layer in layers for variable in layer.weights)
     return {layer for layer in layers if any(readers[id(variable)] > 1 for variable in layer.weights)}
 

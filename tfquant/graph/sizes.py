@@ -1,10 +1,24 @@
 """How many samples a graph can run at once, within a limit of memory."""
 
 import math
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from tfquant.data import Batch
 from tfquant.graph.graph import Graph, Tensor
+
+MOST_AT_ONCE = 2**23
+"""Values in the largest tensor of one run. A language model's logits would take gigabytes for an ordinary batch."""
+
+
+def in_parts(graph: Graph, stream: Iterable[Batch]) -> Iterator[Batch]:
+    """The same samples, in batches that keep within `MOST_AT_ONCE`."""
+    for batch in stream:
+        size = samples_within(graph, batch.inputs, max(sizes_of(graph, batch.inputs)), MOST_AT_ONCE)
+        for start in range(0, batch.size, size):
+            labels = None if batch.labels is None else batch.labels[start : start + size]
+            yield Batch([x[start : start + size] for x in batch.inputs], labels)
 
 
 def sizes_of(graph: Graph, inputs: list[np.ndarray]) -> list[int]:

@@ -6,4 +6,5 @@ from tfquant.layers.operation import Operation
 from tfquant.layers.parts import AttentionOutput, AttentionSoftmax, ChannelScale, Regroup
 from tfquant.layers.quantizer import Quantizer, intercept
 from tfquant.layers.smoothing import Smoothing
+from tfquant.layers.tied import TiedTable
 from tfquant.layers.wrapper import QuantizeWrapper

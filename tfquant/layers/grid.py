@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import DTypeLike
 
 from tfquant.formats import Block, Format
 from tfquant.formats.fake import round_to_grid
@@ -60,12 +61,14 @@ class Grid(NamedTuple):
             return self.scaler.round(x, rounding)
         return round_to_grid(x, self.format, rounding, *self.expanded(x)[2:4])
 
-    def integers(self, rounded: Values) -> np.ndarray:
+    def integers(self, rounded: Values, dtype: DTypeLike = np.int64) -> np.ndarray:
         """The whole numbers that stand for values already on the grid."""
         scale, zero_point = self.expanded(rounded)[2:4]
-        steps = np.asarray(rounded, np.float64) / np.asarray(scale)
-        steps = steps if zero_point is None else steps + np.asarray(zero_point)
-        return np.clip(np.rint(steps), self.format.min, self.format.max).astype(np.int64)
+        # One array in the narrowest float that is exact, since a table may take gigabytes.
+        steps = np.array(rounded, np.float32 if self.format.bits <= 16 else np.float64)
+        steps /= np.asarray(scale)
+        steps += 0 if zero_point is None else np.asarray(zero_point)
+        return np.rint(steps, out=steps).clip(self.format.min, self.format.max, out=steps).astype(dtype)
 
     def ends(self) -> tuple[Values, Values]:
         """Each block's least and greatest value."""

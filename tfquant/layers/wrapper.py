@@ -191,6 +191,10 @@ class QuantizeWrapper(StoredLayer):
             bias = self.bias_quantizer.apply(bias, training, scale=scale)[0]
         return values, bias
 
+    def rounded_kernel(self, training: bool | None) -> tf.Tensor:
+        """The first of `quantized_weights`, for a layer that shares it."""
+        return self._round_weights(self.folded_weights()[0], training)[0][0]
+
     def _round_weights(
         self, values: list[tf.Tensor], training: bool | None, scaled_bias: tf.Tensor | None = None
     ) -> tuple[list[tf.Tensor], tf.Tensor]:

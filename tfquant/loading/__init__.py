@@ -7,6 +7,7 @@ import keras
 
 from tfquant.errors import TfquantError
 from tfquant.layers.base import check_backend
+from tfquant.loading.hub import is_hub_name, open_from_hub
 from tfquant.loading.keras2.check import convert_and_check
 from tfquant.loading.keras2.opening import open_keras2
 from tfquant.loading.keras3 import open_keras3
@@ -25,6 +26,7 @@ def load(path: ModelLike, custom_objects: Objects | None = None, *, safe_mode: b
 
     Args:
         path: A `.keras` or `.h5` file, a Keras 2 SavedModel folder, or a `tf_keras` model in memory.
+            With KerasHub installed, also a name on Hugging Face, such as "hf://distilbert/distilgpt2".
         custom_objects: Custom classes and functions by name. A Lambda layer's function goes under the layer's name.
         safe_mode: `False` lets the file run the Python code it holds or names. Only for files you trust.
     """
@@ -35,6 +37,8 @@ def load(path: ModelLike, custom_objects: Objects | None = None, *, safe_mode: b
     tf_keras = sys.modules.get("tf_keras")  # nobody holds one of its models without having imported it
     if tf_keras and isinstance(path, tf_keras.Model):
         return _convert(path, objects)
+    if is_hub_name(path):
+        return open_from_hub(str(path))
     if not isinstance(path, str | os.PathLike):
         raise TfquantError(f"Expected a Keras model or the path of a saved one, not {type(path).__name__}.")
     file = read_model_file(path)

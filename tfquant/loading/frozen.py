@@ -9,7 +9,8 @@ from google.protobuf.message import DecodeError
 
 from tfquant.errors import TfquantError, summary
 from tfquant.files import as_path
-from tfquant.loading.graph_def import GraphDef, NodeDef, imported, impure_nodes, node_of
+from tfquant.graph.graph_def import GraphDef, NodeDef, imported, node_of
+from tfquant.loading.graph_def import impure_nodes
 
 # The most that one protobuf message holds.
 _MAX_BYTES = 2**31 - 1

@@ -11,7 +11,7 @@ import numpy as np
 from tfquant import _internals
 from tfquant.errors import TfquantError
 from tfquant.graph.members import Member
-from tfquant.layers import QuantizeWrapper
+from tfquant.layers import QuantizeWrapper, TiedTable
 from tfquant.model.cutting import leaves_of
 from tfquant.model.outline import map_leaves
 
@@ -75,9 +75,11 @@ class Counterpart:
     built = True
 
     def get_weights(self) -> list[np.ndarray]:
-        return [variable.numpy() for variable in self.weights]
+        return [np.asarray(x) for x in ([self._tied.embeddings] if self._tied else self.weights)]
 
     def set_weights(self, weights: list[np.ndarray]) -> None:
+        if self._tied:
+            weights = [np.transpose(table / self._tied.gain.numpy()) for table in weights]
         for variable, value in zip(self.weights, weights, strict=True):
             # A kernel that became a matrix takes the float layer's shape too.
             variable.assign(np.reshape(value, variable.shape) if np.ndim(value) > variable.ndim else value)
@@ -95,6 +97,8 @@ class Counterpart:
 
     def __getattr__(self, name: str) -> Any:
         member = self._member
+        if name == "embeddings" and self._tied:
+            return self._tied.embeddings
         own = member.attributes.get(name, member.attributes.get(f"_{name}"))
         # The layers and variables in it are those of the graph. Any other value may have changed in its body.
         if any(isinstance(leaf, Member | keras.Variable) for leaf in leaves_of(own)) and not self._is_adapted:
@@ -121,6 +125,11 @@ class Counterpart:
 
     def __repr__(self) -> str:
         return f"<quantized {self._member.kind.rpartition('>')[2]} name={self.name}>"
+
+    @property
+    def _tied(self) -> TiedTable | None:
+        """For a table whose variable is now its head's kernel."""
+        return next((layer for layer in self._member.calls if isinstance(layer, TiedTable)), None)
 
     @property
     def _is_adapted(self) -> bool:

@@ -1,4 +1,4 @@
-"""Text from a quantized language model, which reads the whole sequence again for each token."""
+"""Text from a quantized language model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,7 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfquant.errors import TfquantError
+from tfquant.caching.cache import Uncacheable
+from tfquant.errors import TfquantError, warn
+from tfquant.model.stepping import Stepper
 
 Tokens = dict[str, np.ndarray]
 
@@ -17,22 +19,33 @@ def complete(
 ) -> Tokens:
     """Fills in the padding of a batch of prompts. Returns the tokens, and a mask that ends at the first stop."""
     if "contrastive" in type(sampler).__name__.lower():
-        raise TfquantError("Contrastive search needs hidden states and a cache. Compile with another sampler.")
+        raise TfquantError("Contrastive search needs hidden states. Compile with another sampler.")
     ids, mask = _names(inputs)
     specs = {name: spec for name, spec in model.input.items() if name in inputs}
     others = {name: tf.cast(inputs[name], spec.dtype) for name, spec in specs.items() if name not in (ids, mask)}
     is_prompt = np.asarray(inputs[mask], bool)
 
-    # The other inputs travel as the cache, so that a beam search repeats them for each beam.
+    start = int(is_prompt.sum(1).min())
+    # A beam search runs each row several times.
+    others = {name: tf.repeat(x, getattr(sampler, "num_beams", 1), 0) for name, x in others.items()}
+    try:
+        stepper: Stepper | None = Stepper(model, [ids, mask], others)
+    except Uncacheable as error:
+        warn(f"{model.name!r} reads the whole text again for each token, since {error}.")
+        stepper = None
+
     def next_logits(tokens: tf.Tensor, cache: Any, index: tf.Tensor) -> tuple[tf.Tensor, None, Any]:
+        if stepper:
+            logits, cache = stepper(tokens, list(cache), tf.where(index > start, index - 1, 0), index)
+            return logits, None, cache
         visible = tf.broadcast_to(tf.range(tf.shape(tokens)[1]) < index, tf.shape(tokens))
-        logits = model({**(cache or {}), ids: tokens, mask: tf.cast(visible, specs[mask].dtype)}, training=False)
+        logits = model({**others, ids: tokens, mask: tf.cast(visible, specs[mask].dtype)}, training=False)
         return logits[:, index - 1], None, cache
 
     @tf.function(autograph=False)
     def sample(prompt: tf.Tensor) -> tf.Tensor:
-        start = int(is_prompt.sum(1).min())
-        return sampler(next_logits, prompt, others or None, start, is_prompt, stop_token_ids=stops)
+        cache = stepper.empty_cache(*is_prompt.shape) if stepper else None
+        return sampler(next_logits, prompt, cache, start, is_prompt, stop_token_ids=stops)
 
     prompt = tf.cast(inputs[ids], specs[ids].dtype)
     tokens = sample.get_concrete_function(prompt)(prompt).numpy()

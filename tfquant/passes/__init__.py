@@ -28,6 +28,7 @@ def prepare(model: keras.Model, recipe: Recipe, example: Any = None) -> Graph:
             f"Model {model.name!r} is already quantized. Pass the float model, or renew the ranges with calibrate."
         )
     graph = trace(model, example, copier=Copier(merge_lora=True))
+    graph.hub_name = getattr(model, "hub_name", None)
     run_passes(graph, recipe)
     return graph
 

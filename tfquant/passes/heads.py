@@ -11,7 +11,7 @@ from tfquant.registry import computes_as
 
 
 def split_reversible_embeddings(graph: Graph) -> None:
-    """The head gets its own copy of a tied table, since it needs other scales and other rounding than a lookup."""
+    """The head gets a copy of a tied table, so that it is a dense layer like any other. Placement ties them again."""
 
     @functools.cache
     def table_for(layer: keras.Layer) -> keras.Layer:

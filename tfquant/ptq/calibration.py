@@ -11,9 +11,11 @@ import tensorflow as tf
 
 from tfquant.data import Batch
 from tfquant.errors import TfquantError
-from tfquant.graph import Graph, Node, Tensor
+from tfquant.graph import Graph, Node, Tensor, quantizers_in
+from tfquant.graph.annotation import rounds
 from tfquant.graph.rerunning import Rerunner
 from tfquant.graph.sites import is_untrained
+from tfquant.graph.sizes import in_parts
 from tfquant.graph.target import Target
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, intercept
 from tfquant.progress import progress
@@ -75,8 +77,17 @@ def calibrate_activations(
         return rerun(node, args, kwargs)
 
     rerun = Rerunner(observe)
+    has_stored_scales = any(rounds(node) and node.layer.grid().scale is not None for node in graph.nodes)
+    has_inner_ranges = any(
+        each.role == "activation"
+        for node in graph.nodes
+        for each in quantizers_in(node.layer)
+        if each is not node.layer
+    )
+    if not (has_stored_scales or has_inner_ranges or moments):  # There is nothing to see.
+        return {}
     step = Carry(functools.partial(graph.run, runner=run))
-    for batch in progress(batches, "Calibrating"):
+    for batch in progress(in_parts(graph, batches), "Calibrating"):
         outliers.next_batch(batch.size)
         with intercept(observe):
             step(batch.inputs)

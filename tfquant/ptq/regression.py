@@ -113,7 +113,8 @@ def _error(solution: Refit, held_out: list[_Rows]) -> float:
 def _rows_of(moments: Moments, kernel: np.ndarray, parts: list[Part], rows_each: int) -> Iterator[_Rows]:
     groups: list[list[Part]] = []
     for part in parts:
-        has_room = groups and len(groups[-1]) * part.inputs.shape.num_elements() < _JOINED_VALUES
+        values = part.inputs.shape.num_elements() * max(kernel.shape[2] // kernel.shape[1], 1)
+        has_room = groups and len(groups[-1]) * values < _JOINED_VALUES
         if not has_room or groups[-1][0].inputs.shape[1:] != part.inputs.shape[1:]:
             groups.append([])
         groups[-1].append(part)

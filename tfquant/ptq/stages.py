@@ -17,6 +17,7 @@ from tfquant.layers import QuantizeWrapper
 from tfquant.model import class_for
 from tfquant.passes import prepare
 from tfquant.placement import place_quantizers
+from tfquant.placement.tables import find_ties, tie_tables
 from tfquant.progress import progress
 from tfquant.ptq.bias_correction import correct_biases
 from tfquant.ptq.calibration import calibrate_activations
@@ -60,11 +61,13 @@ def plan(model: keras.Model, recipe: Recipe, example: Any = None, read: Reader |
     """Traces and rewrites a copy of the model, places its quantizers, and equalizes it."""
     graph = prepare(model, recipe, example)
     preview = take_preview(model, graph, read(graph.inputs)) if read else None
+    ties = find_ties(graph, model)
     place_quantizers(graph, recipe, preview.extents if preview else None)
     if recipe.equalize:
         smooth(graph, preview.channels if preview else {}, recipe)
     if preview and recipe.equalize:
         equalize(graph, preview.channels)
+    tie_tables(graph, ties, recipe)
     replayed = replay(graph, class_for(model))
     graph.drop_idle_layers()
     return Plan(graph, replayed, preview)

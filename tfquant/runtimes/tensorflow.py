@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfquant.loading.graph_def import GraphDef, imported, session_for, tensor_name
+from tfquant.graph.graph_def import GraphDef, imported, session_for, tensor_name
 from tfquant.quiet import native_logs_off
 from tfquant.runtimes.session import Metadata, Session
 

@@ -15,6 +15,7 @@ from keras.utils import pack_x_y_sample_weight, unpack_x_y_sample_weight
 from tfquant.data import Data, read_data
 from tfquant.data.sources import Chunks, without_only_name
 from tfquant.errors import TfquantError, summary
+from tfquant.tasks.texts import is_text_file, read_texts
 
 # Keras's default.
 _BATCH_SIZE = 32
@@ -30,7 +31,9 @@ def preprocessed(model: keras.Model, data: Data, batch_size: int | None = None) 
     if data is None or preprocessor_of(model) is None:
         return data
     convert = functools.partial(_preprocess, model)
-    if isinstance(data, str | os.PathLike):
+    if is_text_file(data):
+        data = read_texts(model, data)
+    elif isinstance(data, str | os.PathLike):
         data = read_data(data, model.input)
     if isinstance(data, Chunks):
         return _ConvertedChunks(data, convert)

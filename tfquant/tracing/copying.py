@@ -26,7 +26,7 @@ class Copier:
         if isinstance(value, keras.Layer):
             return self._layer(value)
         if isinstance(value, keras.Variable):
-            return self._remember(value, _variable(value))
+            return self._remember(value, _variable(value, self._float32))
         if isinstance(value, tf.Variable):
             return self._remember(value, tf.Variable(value, trainable=value.trainable))
         if isinstance(value, keras.random.SeedGenerator):
@@ -101,10 +101,12 @@ def _narrowed(x: keras.KerasTensor, channels: int) -> keras.KerasTensor:
     return keras.Input(batch_shape=shape, dtype=x.dtype, name=x.name)
 
 
-def _variable(variable: keras.Variable) -> keras.Variable:
+def _variable(variable: keras.Variable, float32: bool) -> keras.Variable:
+    """It shares the original's memory until either changes."""
+    dtype = "float32" if float32 and variable.dtype.endswith("float16") else variable.dtype
     copy = keras.Variable(
-        variable.numpy(),
-        dtype=variable.dtype,
+        tf.cast(tf.convert_to_tensor(variable.value), dtype),
+        dtype=dtype,
         trainable=variable.value.trainable,  # Or a tape would not watch a frozen one once it is thawed.
         autocast=_internals.autocasts(variable),
         aggregation=variable.aggregation,

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tfquant.loading.graph_def import GraphDef, NodeDef, imported, node_of, session_for, tensor_name
+from tfquant.graph.graph_def import GraphDef, NodeDef, imported, node_of, session_for, tensor_name
 from tfquant.quiet import native_logs_off
 
 _PASSES_ON = ("Identity", "StopGradient", "EnsureShape")

@@ -15,7 +15,8 @@ from tfquant.exporting.loops import unroll_all
 from tfquant.exporting.source import Rounding, Source
 from tfquant.exporting.substitutes import Substitute, substituted
 from tfquant.graph import Note
-from tfquant.loading.graph_def import QUANTIZER_SCOPE, GraphDef, impure_nodes, node_of
+from tfquant.graph.graph_def import GraphDef, node_of
+from tfquant.loading.graph_def import QUANTIZER_SCOPE, impure_nodes
 from tfquant.runtimes.session import Metadata
 from tfquant.runtimes.tensorflow import open_graph
 
@@ -54,7 +55,7 @@ def write_frozen(
 
 def _round(rounding: Rounding, x: tf.Tensor) -> tf.Tensor:
     with tf.name_scope(QUANTIZER_SCOPE):
-        return rounding.grid.round(x) if rounding.values is None else tf.constant(rounding.values)
+        return rounding.grid.round(x) if rounding.weights is None else tf.constant(rounding.values)
 
 
 def _refuse_randomness(source: Source, graph_def: GraphDef) -> None:

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from tfquant.errors import TfquantError, summary
-from tfquant.exporting.job import Artifact, FloatOp
+from tfquant.exporting.job import MAX_FILE_BYTES, Artifact, FloatOp
 from tfquant.exporting.onnx.conversion import tidy
 from tfquant.exporting.onnx.edits import DQ, RESHAPES, Q, array
 from tfquant.exporting.onnx.releases import oldest_release
@@ -22,11 +22,18 @@ SCALING = "Scaling"
 
 _NO_ARITHMETIC = {Q, DQ, *RESHAPES, "Shape", "Size", "Cast", "ReorderInput", "ReorderOutput"}
 _INTEGER_RESULTS = {Q, "Shape", "Size", "ArgMax", "ArgMin", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+# Far more than the nodes of any graph take.
+_ROOM_FOR_NODES = 2**26
+# In bytes. Shape inference reads such tensors, so they stay in the graph's file.
+_SMALL_TENSOR = 1024
 _KEY = re.compile(r"/[A-Za-z0-9]+_\d+|(?<![A-Za-z0-9])t\d+")
 
 
-def as_artifact(model: ir.Model, metadata: Metadata, setting: str | None = None) -> Artifact:
-    """Loads the file in a default session, or with one `setting` on. Nodes are to be named "layer/operation"."""
+def as_artifact(model: ir.Model, metadata: Metadata, setting: str | None = None, stem: str = "model") -> Artifact:
+    """Loads the file in a default session, or with one `setting` on. Nodes are to be named "layer/operation".
+
+    Weights that the file cannot hold go into a second one, which is named after its `stem`.
+    """
     import onnxruntime
 
     model.metadata_props[METADATA_KEY] = metadata.to_json()
@@ -38,29 +45,29 @@ def as_artifact(model: ir.Model, metadata: Metadata, setting: str | None = None)
                 "Move it out of the model, or write it with other operations."
             )
     layers = {name: layer_name(node) for node in model.graph for name in _keys(node) if "/" in str(node.name)}
-    # The setting that imitates VNNI fails on a kernel with two readers, so that session gets a copy for each.
-    unshared = _serialized(model) if setting else None
-    _share_equal_weights(model)
-    content = _serialized(model)
     options = onnxruntime.SessionOptions()
-    if setting:
-        options.add_session_config_entry(setting, "1")
     with scratch_folder() as folder:
+        path = written = folder / f"{stem}.onnx"
+        if setting:  # The one that imitates VNNI fails on a kernel with two readers, so it gets a copy for each.
+            options.add_session_config_entry(setting, "1")
+            _save(model, path := folder / f"{stem}.unshared")
+        _share_equal_weights(model)
+        data = _save(model, written)
         # These options only have the session write down what it made of the graph.
-        options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
-        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-        (path := Path(folder, "model.onnx")).write_bytes(unshared or content)  # Given bytes, it would copy them twice.
+        options.optimized_model_filepath = str(folder / f"{stem}.optimized")
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", f"{stem}.weights")
         try:
             session = open_onnx(path, options)
         except Exception as error:  # onnxruntime's errors share no base class.
             layer = next((layers[key] for key in _KEY.findall(str(error)) if key in layers), "that operation")
             raise TfquantError(f"The ONNX file does not load: {summary(error)}. Replace {layer}.") from error
-        optimized = ir.load(options.optimized_model_filepath)
+        optimized = ir.load(options.optimized_model_filepath, "protobuf")
+        content, others = written.read_bytes(), {data.name: data.read_bytes()} if data else {}
     float_ops = [
         FloatOp(next((layers[key] for key in _keys(node) if key in layers), layer_name(node)), node.op_type)
         for node in float_nodes(optimized.graph)
     ]
-    return Artifact(content, session, float_ops, needs={"onnxruntime": oldest_release(model)})
+    return Artifact(content, session, float_ops, others=others, needs={"onnxruntime": oldest_release(model)})
 
 
 def names_of(node: ir.Node) -> list[str]:
@@ -86,10 +93,19 @@ def _share_equal_weights(model: ir.Model) -> None:
             del model.graph.initializers[name]
 
 
-def _serialized(model: ir.Model) -> bytes:
+def _save(model: ir.Model, path: Path) -> Path | None:
+    """Returns the file of external data, if it needs one."""
+    weights, data = model.graph.initializers.values(), None
+    tensors = {x: x.const_value for x in weights if x.const_value is not None}
+    if sum(tensor.nbytes for tensor in tensors.values()) > MAX_FILE_BYTES - _ROOM_FOR_NODES:
+        data = path.with_name(f"{path.name}.data")
+        ir.external_data.unload_from_model(model, path.parent, data.name, size_threshold_bytes=_SMALL_TENSOR)
     proto = ir.to_proto(model)
+    for x, tensor in tensors.items():
+        x.const_value = tensor
     proto.graph.ClearField("value_info")  # Edits do not keep the types and shapes of inner tensors up to date.
-    return proto.SerializeToString()
+    path.write_bytes(proto.SerializeToString())
+    return data
 
 
 def float_nodes(graph: ir.Graph) -> list[ir.Node]:

@@ -25,7 +25,7 @@ def as_stored(rounding: Rounding) -> Rounding:
     """For a dynamic grid that ONNX can compute, the grid of its whole numbers. Any other rounding stays as it is."""
     grid = rounding.grid
     is_symmetric = isinstance(grid.format, Integer) and grid.format.signed and grid.format.bits <= 8
-    if rounding.values is not None or not (grid.scaler and grid.scaler.scale == "float" and is_symmetric):
+    if rounding.weights is not None or not (grid.scaler and grid.scaler.scale == "float" and is_symmetric):
         return rounding
     if not set(_block(rounding)) <= {1, None}:
         return rounding

@@ -17,8 +17,9 @@ from tfquant.exporting.onnx.float16 import as_float16
 from tfquant.exporting.onnx.frozen_grids import convertible, runnable
 from tfquant.exporting.onnx.writer import rename
 from tfquant.exporting.verification import Reference
+from tfquant.graph.graph_def import GraphDef, tensor_name
 from tfquant.loading.frozen import frozen_inputs, frozen_outputs, read_frozen
-from tfquant.loading.graph_def import QUANTIZER_SCOPE, GraphDef, tensor_name
+from tfquant.loading.graph_def import QUANTIZER_SCOPE
 from tfquant.runtimes.session import Metadata
 from tfquant.runtimes.tensorflow import open_graph
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfquant.errors import TfquantError
 from tfquant.exporting.substitutes import substituted
 from tfquant.graph import Note
-from tfquant.loading.graph_def import GraphDef
+from tfquant.graph.graph_def import GraphDef
 
 _OPS = ("QuantizeAndDequantizeV2", "QuantizeAndDequantizeV3", "QuantizeAndDequantizeV4")
 _TINY = 1e-30  # the step of a range that is empty

@@ -10,6 +10,7 @@ from tfquant.exporting.onnx.artifact import SCALING
 from tfquant.exporting.onnx.edits import DQ, add, array, find, is_constant, producer, replace
 from tfquant.exporting.onnx.storage import container_for, scale_of, stored_values, zero_point_of
 from tfquant.exporting.source import Rounding, Source
+from tfquant.layers import QuantizeWrapper
 
 
 def fill_groups(graph: ir.Graph, source: Source, roundings: Mapping[str, Rounding], pack: bool) -> None:
@@ -56,7 +57,8 @@ def gather_integers(graph: ir.Graph) -> None:
 
 def _reads_floats(rounding: Rounding, source: Source) -> bool:
     node = rounding.node
-    is_kernel = rounding.quantizer.role == "weight" and isinstance(node.layer.layer, keras.layers.Dense)
+    is_dense = isinstance(node.layer, QuantizeWrapper) and isinstance(node.layer.layer, keras.layers.Dense)
+    is_kernel = is_dense and rounding.quantizer.role == "weight"
     return is_kernel and source.annotations.quantizer(node.inputs[0]) is None
 
 

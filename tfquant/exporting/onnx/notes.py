@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from tfquant.errors import listed
 from tfquant.exporting.job import Artifact, Options
 from tfquant.exporting.onnx import dynamic
 from tfquant.exporting.onnx.artifact import layer_name
@@ -15,7 +16,7 @@ from tfquant.graph import Note
 def notes_on(source: Source, artifact: Artifact, options: Options, slowed: Sequence[ir.Node]) -> list[Note]:
     """`slowed` are the products that had to take a slower kernel."""
     roundings, name, notes = list(map(dynamic.as_stored, source.roundings.values())), source.graph.name, []
-    activations = [rounding for rounding in roundings if rounding.values is None]
+    activations = [rounding for rounding in roundings if rounding.weights is None]
     if names := list(dict.fromkeys(map(layer_name, slowed))):
         text = (
             "the weights could saturate on x86 without VNNI, so they are stored as uint8, which is slower. For full "
@@ -28,7 +29,7 @@ def notes_on(source: Source, artifact: Artifact, options: Options, slowed: Seque
         notes.append(Note(name, "onnxruntime computes 4-bit activations in float; pack=False keeps integer kernels"))
     elif stored := {rounding.layer for rounding in roundings if _is_kernel(rounding)}:
         products = (op.layer for op in artifact.float_ops if op.layer in stored and op.op != "Add")
-        layers = ", ".join(dict.fromkeys(products))
+        layers = listed(dict.fromkeys(products))
         if layers:
             notes.append(Note(layers, "the weights are stored quantized, but no integer kernel computes with them"))
     return notes

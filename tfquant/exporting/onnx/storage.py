@@ -44,7 +44,7 @@ def container_for(rounding: Rounding, pack: bool) -> Container:
             f"The {quantizer.role} of {rounding.layer} is in {rounding.grid.name}, which QuantizeLinear cannot hold: "
             "ONNX has integers and float8_e4m3fn or float8_e5m2, with stored scales. Quantize to one of those."
         )
-    if rounding.values is None and rounding.grid.rounding in ("floor", "truncate"):
+    if rounding.weights is None and rounding.grid.rounding in ("floor", "truncate"):
         raise TfquantError(
             f"{rounding.layer} rounds its output by {rounding.grid.rounding}, and ONNX rounds to the nearest. "
             "Quantize with rounding 'nearest_even' to export."
@@ -56,7 +56,7 @@ def stored_values(rounding: Rounding, container: Container) -> np.ndarray:
     """A weight or bias as the file holds it."""
     grid = rounding.grid
     if isinstance(grid.format, Integer):
-        return (grid.integers(rounding.values).astype(np.int64) + container.offset).astype(container.dtype)
+        return (grid.integers(rounding.values, np.int32) + container.offset).astype(container.dtype)
     return (rounding.values / scale_of(rounding)).astype(container.dtype)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
 
+from tfquant.caching.sizes import KEEPS_SHAPE
 from tfquant.exporting.onnx.edits import find, rewire
 from tfquant.exporting.substitutes import Substitute, made_by
 
@@ -30,7 +31,8 @@ def onnx_op(
     """An operator of ONNX itself, as a part of the traced graph. None leaves an optional input out."""
     token = json.dumps([op_type, domain, attributes, [x is not None for x in inputs]])
     inputs = [x for x in inputs if x is not None]
-    outputs = tf.raw_ops.PyFuncStateless(input=inputs, token=token, Tout=[spec.dtype for spec in results])
+    name = KEEPS_SHAPE if op_type in ("Gelu", "LayerNormalization") else None
+    outputs = tf.raw_ops.PyFuncStateless(input=inputs, token=token, Tout=[spec.dtype for spec in results], name=name)
     return [tf.ensure_shape(y, spec.shape) for y, spec in zip(outputs, results, strict=True)]
 
 
@@ -134,7 +136,19 @@ def _late_bias(op: tf.Operation) -> tf.Tensor | None:
     return x + bias if made_by(x, "Conv2DBackpropInput") and op.get_attr("data_format") == b"NHWC" else None
 
 
+def _updated_slice(op: tf.Operation) -> tf.Tensor:
+    """The update is padded to the whole size. A start that would leave it sticking out is moved, as XLA does."""
+    whole, update, start = op.inputs
+    room = tf.shape(whole) - tf.shape(update)
+    before = tf.clip_by_value(tf.cast(start, tf.int32), 0, room)
+    paddings = tf.stack([before, room - before], 1)
+    is_updated = tf.pad(tf.ones_like(update, tf.int32), paddings) > 0
+    padded = tf.ensure_shape(tf.pad(update, paddings), whole.shape)
+    return onnx_op("Where", [is_updated, padded, whole], tf.TensorSpec.from_tensor(whole))[0]
+
+
 ONNX_SUBSTITUTES: dict[str, Substitute] = {
+    "XlaDynamicUpdateSlice": _updated_slice,
     "BiasAdd": _late_bias,
     "LookupTableFindV2": _lookup,
     "IRFFT": _real_signal,

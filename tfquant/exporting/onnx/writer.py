@@ -9,13 +9,15 @@ import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
 
+from tfquant.caching import Fuser
 from tfquant.data import Batch
 from tfquant.errors import TfquantError
-from tfquant.exporting.freezing import freeze
+from tfquant.exporting.freezing import Frozen, freeze
 from tfquant.exporting.job import Artifact, FloatOp, Options
 from tfquant.exporting.onnx import dynamic, groups
 from tfquant.exporting.onnx.activations import ON_GRID, clip_to_formats, set_grids
 from tfquant.exporting.onnx.artifact import SCALING, as_artifact, names_of
+from tfquant.exporting.onnx.cached import add_cache, cached_artifact
 from tfquant.exporting.onnx.constants import fill_constants
 from tfquant.exporting.onnx.conversion import DEFAULT_OPSET, HIGHEST_OPSET, convert, tidy
 from tfquant.exporting.onnx.edits import DQ, Q
@@ -61,8 +63,8 @@ class Dialect(Protocol):
         """What it would compute in float in the finished file. None leaves that to the session."""
 
 
-def write_onnx(source: Source, options: Options, dialect: Dialect) -> Artifact:
-    """Converts the model, fills in its grids and integers, and loads the file."""
+def write_onnx(source: Source, options: Options, dialect: Dialect, fuse: Fuser | None = None) -> Artifact:
+    """Converts the model, fills in its grids and integers, and loads the file. `fuse` is for a cache."""
     use_operators(source.graph)
     batch_size = options.batch_size or source.target.batch_size or source.graph.flat_inputs[0].shape[0]
     roundings = list(map(dynamic.as_stored, source.roundings.values()))
@@ -72,7 +74,16 @@ def write_onnx(source: Source, options: Options, dialect: Dialect) -> Artifact:
     if options.layout == "NCHW" and not channels_first:
         raise TfquantError("layout='NCHW' needs an input with four axes, and this model has none. Leave it out.")
 
-    model, constants = _convert(source, options, _opset(source, options, dialect), batch_size, channels_first)
+    opset = _opset(source, options, dialect)
+    frozen = _freeze(source, options, opset, batch_size)
+    inputs = dict(zip(frozen.inputs, source.input_names, strict=True))
+    outputs = dict(zip(frozen.outputs, source.output_names, strict=True))
+    cached = add_cache(source, options, frozen.graph_def, inputs, outputs, fuse) if options.cache else None
+    graph_def, inputs, outputs = cached[:3] if cached else (frozen.graph_def, inputs, outputs)
+    nchw = [tensor for tensor, name in inputs.items() if name in channels_first]
+    floats = {name: weight for name, weight in frozen.weights.items() if isinstance(weight, np.ndarray)}
+    constants = {name: weight for name, weight in frozen.weights.items() if isinstance(weight, Rounding)}
+    model = convert(graph_def, inputs, outputs, opset, nchw, floats)
     graph = model.graph
     quantizing = set_grids(graph, roundings, options.pack)
     groups.fill_groups(graph, source, constants, options.pack)
@@ -91,17 +102,18 @@ def write_onnx(source: Source, options: Options, dialect: Dialect) -> Artifact:
     if options.float16:
         return as_float16(model, options.float16, Batch(source.sample), metadata)
 
-    artifact = as_artifact(model, metadata, loading.setting)
+    if cached:
+        artifact = cached_artifact(source, model, cached, loading.setting, options.stem)
+    else:
+        artifact = as_artifact(model, metadata, loading.setting, options.stem)
     if (float_ops := dialect.float_ops(graph)) is not None:
         artifact.float_ops = float_ops
     artifact.notes += notes_on(source, artifact, options, loading.slowed)
     return artifact
 
 
-def _convert(
-    source: Source, options: Options, opset: int, batch_size: int | None, channels_first: list[str]
-) -> tuple[ir.Model, dict[str, Rounding]]:
-    """The graph with numbered markers for the grids, and what its extra inputs stand for."""
+def _freeze(source: Source, options: Options, opset: int, batch_size: int | None) -> Frozen:
+    """The graph with numbered markers for the grids."""
     numbers = {rounding: number for number, rounding in enumerate(source.roundings.values(), 1)}
 
     def mark(rounding: Rounding, x: tf.Tensor, offset: float = 0.0) -> tf.Tensor:
@@ -121,15 +133,9 @@ def _convert(
         return mark(rounding, x, ON_GRID) if is_stored and x.dtype == tf.float32 else x
 
     stand_in = functools.partial(single_operator, opset=opset)
-    frozen = freeze(
+    return freeze(
         source, batch_size, mark, remark=remark, stand_in=stand_in, substitutes=SUBSTITUTES | ONNX_SUBSTITUTES
     )
-    inputs = dict(zip(frozen.inputs, source.input_names, strict=True))
-    outputs = dict(zip(frozen.outputs, source.output_names, strict=True))
-    nchw = [tensor for tensor, name in inputs.items() if name in channels_first]
-    floats = {name: weight for name, weight in frozen.weights.items() if isinstance(weight, np.ndarray)}
-    constants = {name: weight for name, weight in frozen.weights.items() if isinstance(weight, Rounding)}
-    return convert(frozen.graph_def, inputs, outputs, opset, nchw, floats), constants
 
 
 def _opset(source: Source, options: Options, dialect: Dialect) -> int:

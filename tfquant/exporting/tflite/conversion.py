@@ -14,7 +14,7 @@ from tfquant.exporting.substitutes import SUBSTITUTES
 from tfquant.exporting.tflite.editor import Op, Subgraph
 from tfquant.exporting.tflite.flatbuffer import read
 from tfquant.exporting.tflite.substitutes import MARKER, TFLITE_SUBSTITUTES, marker
-from tfquant.loading.graph_def import GraphDef, node_of
+from tfquant.graph.graph_def import GraphDef, node_of
 from tfquant.quiet import native_logs_off
 
 

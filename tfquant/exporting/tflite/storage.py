@@ -87,9 +87,9 @@ class Weight(NamedTuple):
 
 def weight_of(x: Operand) -> Weight | None:
     """The trained integers behind a float constant. None if it is no quantized weight."""
-    if not (rounding := x.rounding) or rounding.values is None or rounding.quantizer.role != "weight":
+    if not (rounding := x.rounding) or rounding.weights is None or rounding.quantizer.role != "weight":
         return None
-    grid, shape = rounding.grid.expanded(rounding.values), rounding.values.shape
+    grid, shape = rounding.grid.expanded(rounding.weights), tuple(rounding.weights.shape)
     # TFLite's integers are signed.
     shift = 0 if grid.format.min else (grid.format.max + 1) // 2
     parts = grid.scale, np.asarray(0 if grid.zero_point is None else grid.zero_point, np.float32) - shift

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tfquant.exporting.job import Findings
 from tfquant.graph import Note
-from tfquant.loading.graph_def import GraphDef, imported
+from tfquant.graph.graph_def import GraphDef, imported
 
 # It also accepts All and LessEqual, but as identities, so they count as missing.
 PARSED_OPS = frozenset(

@@ -1,0 +1,34 @@
+"""Pretrained models by their name on Hugging Face."""
+
+import keras
+
+from tfquant.errors import TfquantError, summary
+
+_PREFIX = "hf://"
+
+
+def is_hub_name(source: object) -> bool:
+    """Whether it is such as "hf://distilbert/distilgpt2"."""
+    return isinstance(source, str) and source.startswith(_PREFIX)
+
+
+def repository_of(name: str) -> str:
+    """As Hugging Face's client takes it."""
+    return name.removeprefix(_PREFIX)
+
+
+def open_from_hub(name: str) -> keras.Model:
+    """KerasHub's causal language model if it has one for the model's family, and else its backbone."""
+    try:
+        import keras_hub
+    except ImportError as error:
+        raise TfquantError(f"{name} needs KerasHub: {summary(error)}. Install tfquant's hub extra.") from error
+    try:
+        family = type(keras_hub.models.Backbone.from_preset(name, load_weights=False, num_layers=1))
+        tasks = keras_hub.models.CausalLM.__subclasses__()
+        generates = any(task.backbone_cls is family for task in tasks)
+        model = (keras_hub.models.CausalLM if generates else keras_hub.models.Backbone).from_preset(name)
+    except Exception as error:  # KerasHub passes on whatever its downloads and converters raise.
+        raise TfquantError(f"KerasHub cannot open {name}: {summary(error)}. Check the name.") from error
+    model.hub_name = name
+    return model

@@ -1,0 +1,56 @@
+"""A text file as data for a task."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import keras
+import numpy as np
+
+from tfquant.data import Data
+from tfquant.errors import TfquantError
+from tfquant.files import PathLike, as_path
+
+# Enough context for the activations to be typical. Each token's logits take as much memory as a small image.
+_WINDOW = 128
+# A layer has a few thousand inputs, so more tokens than this tell little more about them.
+_MOST_WINDOWS = 64
+
+
+def is_text_file(data: object) -> bool:
+    """Whether it is the path of a `.txt` file."""
+    return isinstance(data, str | os.PathLike) and Path(data).suffix.lower() == ".txt"
+
+
+def read_texts(model: keras.Model, path: PathLike) -> Data:
+    """For a language model, windows of tokens from all over the text. For any other task, each line is a sample."""
+    tokenizer = getattr(getattr(model, "preprocessor", None), "tokenizer", None)
+    if tokenizer is None:
+        raise TfquantError(f"{model.name!r} has no tokenizer to read {path} with. Give it token ids in a .npz file.")
+    lines = list(_lines(as_path(path)))
+    if not lines:
+        raise TfquantError(f"{path} has no text. Give a few pages like those that the model will read.")
+    if getattr(model, "sampler", None) is None or set(model.input) != {"token_ids", "padding_mask"}:
+        return [line.strip() for line in lines]
+
+    # A token has a few characters, so a piece of this many fills a window.
+    text, reach = "".join(lines), 16 * _WINDOW
+    if len(text) > reach * _MOST_WINDOWS:
+        starts = np.linspace(0, len(text) - reach, _MOST_WINDOWS).astype(int)
+        ids = np.concatenate([np.asarray(tokenizer(text[start : start + reach]))[1 : _WINDOW + 1] for start in starts])
+    else:
+        ids = np.asarray(tokenizer(text))
+    length = min(_WINDOW, model.preprocessor.sequence_length or _WINDOW, len(ids))
+    windows = ids[: len(ids) // length * length].reshape(-1, length)
+    windows = windows[np.unique(np.linspace(0, len(windows) - 1, _MOST_WINDOWS).astype(int))]
+    return {"token_ids": windows, "padding_mask": np.ones_like(windows)}
+
+
+def _lines(path: Path) -> Iterator[str]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise TfquantError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise TfquantError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
+    return (line for line in text.splitlines(keepends=True) if line.strip())
