@@ -65,7 +65,7 @@ def own_attributes(layer: keras.Layer) -> dict[str, Any]:
 @functools.cache
 def _keras_attributes() -> set[str]:
     x = keras.Input((1,), name="x")
-    models = keras.Model(x, x, name="functional"), keras.Sequential(name="sequential")
+    models = keras.Model(x, keras.layers.Identity(name="y")(x), name="functional"), keras.Sequential(name="sequential")
     set_later = ("stop_training", "stop_evaluating", "stop_predicting", "_build_shapes_dict", "_initial_epoch")
     return {*_BOOKKEEPING, *set_later, *(name for model in models for name in vars(model))}
 
@@ -73,6 +73,12 @@ def _keras_attributes() -> set[str]:
 def set_own_trainable(layer: keras.Layer, trainable: bool) -> None:
     """Sets the flag alone, and not that of its variables and sublayers."""
     layer._trainable = trainable
+
+
+def replace_sublayer(layer: keras.Layer, name: str, new: keras.Layer) -> None:
+    """Sets an attribute that holds a layer, although Keras has locked them."""
+    layer._tracker.replace_tracked_value("layers", getattr(layer, name), new)
+    object.__setattr__(layer, name, new)
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:

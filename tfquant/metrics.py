@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from scipy.special import log_softmax
 
 # Values that are compared at once, so that their copies in float64 stay small.
-_PART = 2**22
+_PART = 2**20
 
 
 @dataclass
@@ -45,18 +45,22 @@ class Gap:
         reference, actual = np.atleast_1d(reference), np.atleast_1d(actual)
         # In parts, since a batch of logits may take gigabytes in float64.
         step = max(_PART * len(reference) // max(reference.size, 1), 1)
+        tokens = min(reference[:1].size // _PART + 1, reference.shape[1]) if reference.ndim > 2 else 0
         for start in range(0, len(reference), step):
-            self._add(*(np.asarray(x[start : start + step], np.float64) for x in (reference, actual)))
+            pair = [x[start : start + step] for x in (reference, actual)]
+            parts = zip(*(np.array_split(x, tokens, 1) for x in pair), strict=True) if tokens > 1 else [pair]
+            are_same = [self._add(*(np.asarray(x, np.float64) for x in part)) for part in parts]
+            self.samples += len(pair[0])
+            self.identical_samples += int(np.all(are_same, 0).sum())
 
-    def _add(self, reference: np.ndarray, actual: np.ndarray) -> None:
+    def _add(self, reference: np.ndarray, actual: np.ndarray) -> np.ndarray:
+        """Returns for each sample whether it is the same in both."""
         same = (reference == actual) | (np.isnan(reference) & np.isnan(actual))
         with np.errstate(invalid="ignore"):
             error = np.where(same, 0, np.nan_to_num(np.abs(actual - reference), nan=np.inf, posinf=np.inf))
-        self.samples += len(reference)
         self.max_error = max(self.max_error, float(error.max(initial=0)))
         self.signal += float(np.square(reference[np.isfinite(reference)]).sum())
         self.noise += float(np.square(error).sum())
-        self.identical_samples += int(same.reshape(len(same), -1).all(1).sum())
         if reference.ndim > 1 and reference.shape[-1] > 1:
             agree = reference.argmax(-1) == actual.argmax(-1)
             self.choices += agree.size
@@ -65,6 +69,7 @@ class Gap:
             if not are_logits(reference):
                 reference, actual = np.log(reference + 1e-12), np.log(actual + 1e-12)
             self.divergence += divergence(reference, actual)
+        return same.reshape(len(same), -1).all(1)
 
     @property
     def sqnr(self) -> float:
@@ -117,8 +122,10 @@ def are_logits(scores: np.ndarray) -> bool:
 def divergence(reference: np.ndarray, actual: np.ndarray) -> float:
     """The KL divergence of the predictions of `actual` logits from those of the reference, summed over the rows."""
     total = 0.0
-    for sample in zip(reference, actual, strict=True):  # One at a time, since float64 takes much memory.
-        wanted, found = (log_softmax(np.asarray(logits, np.float64), -1) for logits in sample)
+    rows = [np.reshape(logits, (-1, logits.shape[-1])) for logits in (reference, actual)]
+    step = max(_PART // reference.shape[-1], 1)
+    for start in range(0, len(rows[0]), step):
+        wanted, found = (log_softmax(np.asarray(logits[start : start + step], np.float64), -1) for logits in rows)
         probabilities = np.exp(wanted)
         total += float(np.sum(probabilities * (wanted - found), where=probabilities > 0))
     return math.inf if math.isnan(total) else max(total, 0.0)

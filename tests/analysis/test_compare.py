@@ -276,7 +276,9 @@ def test_every_structure(structure):
     assert result.average_bits <= 6
     # No single cause is far worse than all of them together, as it would be if a layer met the wrong twin.
     errors = [error for layer in result.layers for error in (layer.weights, layer.activations) if error]
-    assert result.sqnr - 3 < min(error.output_sqnr for error in errors) < result.sqnr + 15
+    # Token logits count by their KL divergence, against that of a blind guess.
+    whole = result.sqnr if result.kl is None else 10 * np.log10(np.log(model.output.shape[-1]) / result.kl)
+    assert whole - 3 < min(error.output_sqnr for error in errors) < whole + 15
     assert result.findings[0].layer in result._repr_html_()
     tfquant.inspect(model, recipe.with_rules(*result.suggestions))
 

@@ -150,8 +150,8 @@ def test_wrong_suffixes_and_oversized_models_are_refused(quantized, tmp_path, mo
     with pytest.raises(TfquantError, match=r"Did you mean '\.onnx'"):
         tfquant.export(quantized, tmp_path / "model.onx")
     monkeypatch.setattr(type(quantized), "count_params", lambda _: 3 * 2**30)
-    with pytest.raises(TfquantError, match=r"3\.0 GB, and a file holds 2 GB"):
-        tfquant.export(quantized, tmp_path / "model.onnx")
+    with pytest.raises(TfquantError, match=r"3\.0 GB, and a \.tflite file holds 2 GB"):
+        tfquant.export(quantized, tmp_path / "model.tflite")
 
 
 def test_symmetric_products_stay_on_integers(tmp_path):

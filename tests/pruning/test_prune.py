@@ -48,7 +48,13 @@ def test_a_budget_that_is_accepted_is_met_by_the_file(seed, tmp_path):
 
     budgets = np.int64(footprint(model, "tflite-micro") * random.uniform(0.9, 1, 2))
     options = {"max_bytes": int(budgets[0]), "max_arena": int(budgets[1]), "recipe": "tflite-micro"}
-    pruned = tfquant.prune(model, IMAGES, **options, verbose=False)
+    try:
+        pruned = tfquant.prune(model, IMAGES, **options, verbose=False)
+    except TfquantError as error:  # The input alone may set the arena. The figure that is offered must then hold.
+        nearest = int(re.search(r"nearest possible is max_arena=(\d+)", str(error))[1])
+        assert nearest > budgets[1]
+        budgets[1] = options["max_arena"] = nearest
+        pruned = tfquant.prune(model, IMAGES, **options, verbose=False)
     assert all(footprint(pruned, "tflite-micro") <= budgets) and pruned.count_params() > model.count_params() / 10
     try:
         recipe = tfquant.search(model, IMAGES, **options)

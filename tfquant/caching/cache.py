@@ -55,6 +55,8 @@ class Decoder:
         self.tokens = token_ops(self.rewiring.ops, self.sequences[0])
         self.places = {op: index for index, op in enumerate(self.rewiring.ops)}
         self.attentions = find_attention(self.rewiring.ops, self.tokens, self.sizes)
+        self.masks: dict[str, tf.Tensor] = {}
+        """By name, each table that has a value for each query and key, as the new tokens read it."""
         self._others = {graph.get_tensor_by_name(name).op for name in inputs if name not in names}
         for op in self.rewiring.ops:
             if any(x.op in self._others for x in op.inputs):
@@ -115,8 +117,11 @@ class Decoder:
                     raise Uncacheable("it meets positions in a layout that does not start with the batch", op.name)
                 remaining = iter(roles)
                 by_axis = tuple(next(remaining) if size == LENGTH else None for size in layout)
+                rows = self.tables.read(table, layout, by_axis)
+                if op in scores and len(self.sizes.length_axes(table)) == 2:
+                    self.masks[table.name] = rows
                 for place in (place for place, x in enumerate(op.inputs) if x is table):
-                    self.rewiring.feed(op, place, self.tables.read(table, layout, by_axis))
+                    self.rewiring.feed(op, place, rows)
 
     def join(self, operand: Operand, past: tf.Tensor) -> tf.Tensor:
         """Has the product read the past and the new keys or values. Returns them together."""

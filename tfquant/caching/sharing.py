@@ -37,9 +37,18 @@ def _read_shapes_once(rewiring: Rewiring, sizes: Sizes, sequence: str) -> None:
     def shape_for(axes: tuple[Size, ...], dtype: tf.DType) -> tf.Tensor:
         return tf.cast(as_shape(axes, batch, itertools.repeat(length)), dtype)
 
+    @functools.cache
+    def value_for(size: Size, dtype: tf.DType) -> tf.Tensor:
+        return shape_for((size,), dtype)[0]
+
+    shapes: dict[tf.Operation, tuple[Size, ...]] = {}
     for op in rewiring.ops:
         if op.type == "Shape" and (axes := tuple(sizes.of(op.inputs[0]) or ())):
+            shapes[op] = axes
             rewiring.replace(op.outputs[0], shape_for(axes, op.outputs[0].dtype))
+        elif op.type == "StridedSlice" and op.inputs[0].op in shapes and op.outputs[0].shape.rank == 0:
+            if (index := tf.get_static_value(op.inputs[1])) is not None:
+                rewiring.replace(op.outputs[0], value_for(shapes[op.inputs[0].op][index[0]], op.outputs[0].dtype))
         elif op.type == "Reshape" and (axes := tuple(sizes.of(op.outputs[0]) or ())):
             if sum(size.is_open for size in axes) == 1 and all(size.factor for size in axes):
                 axes = tuple(Size(-1) if size.is_open else size for size in axes)

@@ -31,6 +31,8 @@ class Tables:
     def __init__(self, sizes: Sizes, sequences: list[tf.Tensor], total: tf.Tensor, positions: Mapping[str, tf.Tensor]):
         self._sizes, self._total, self._positions = sizes, total, positions
         self._whole = {x.op: [tf.cast(tf.ones([1, total], tf.int32), x.dtype)] for x in sequences}
+        self.has_squares = False
+        """Whether some table has to be computed for every pair of positions."""
         self._read = functools.cache(self._read_once)
 
     def whole(self, x: tf.Tensor) -> tf.Tensor:
@@ -49,6 +51,7 @@ class Tables:
         """The table as it meets a tensor of this layout, whose first axis is a multiple of the batch."""
         rank = len(self._sizes.axes(x.name))
         y = self._read(x.name, tuple(range(len(roles) - rank, len(roles))), roles)
+        y = y if y.shape.rank else tf.reshape(y, [1] * (len(roles) + 1))
         if layout[0].factor == 1:
             return tf.squeeze(y, 1)
         y = tf.repeat(y, layout[0].factor // y.shape[1], 1)
@@ -69,10 +72,27 @@ class Tables:
                 for source, layout in zip(sources, layouts, strict=True)
             ]
             return inputs[0] if op.type == "BroadcastTo" else repeated(op, inputs)[0]
+        if op.type == "Fill":
+            return self._gathered(op.inputs[1], [], (), roles)
+        if op.type == "MatrixBandPart" and axes[-2:] == [LENGTH, LENGTH]:
+            return self._band(op, places, roles)
         if _keeps_order(op) and _spread(layouts[0]) == _spread(axes):
             kept = (place for place, size in zip(places, axes, strict=True) if _spread([size]))
             return self._read(sources[0].name, tuple(next(kept) if _spread([s]) else None for s in layouts[0]), roles)
         return self._gathered(x, axes, places, roles)
+
+    def _band(self, op: tf.Operation, places: Places, roles: Roles) -> tf.Tensor:
+        rows, columns = (self._along(place, roles) for place in places[-2:])
+        below, above = (tf.cast(self.whole(limit), tf.int32) for limit in op.inputs[1:])
+        is_inside = ((below < 0) | (rows - columns <= below)) & ((above < 0) | (columns - rows <= above))
+        values = self._read(op.inputs[0].name, places, roles)
+        return is_inside & values if values.dtype == tf.bool else tf.cast(is_inside, values.dtype) * values
+
+    def _along(self, place: int | None, roles: Roles) -> tf.Tensor:
+        """The positions of one axis."""
+        assert place is not None
+        axes = (slice(None) if axis == place else None for axis in range(len(roles)))
+        return self._positions[str(roles[place])][(slice(None), *axes)]
 
     def _gathered(self, x: tf.Tensor, axes: list[Size], places: Places, roles: Roles) -> tf.Tensor:
         factors = {place: size.factor for place, size in zip(places, axes, strict=True)}
@@ -87,6 +107,7 @@ class Tables:
         rows = tf.reshape(tf.transpose(self.whole(x), lengths_first), [-1, *shape])
         index, *second = (self._positions[str(roles[place])] for place in indexed)
         if second:
+            self.has_squares = True
             index = index[:, :, None] * self._total + second[0][:, None, :]
         return tf.transpose(tf.gather(rows, index), [0, *(1 + np.argsort([*indexed, *others]))])
 
@@ -97,4 +118,6 @@ def _spread(axes: list[Size]) -> list[tuple[int, int]]:
 
 
 def _keeps_order(op: tf.Operation) -> bool:
-    return op.type in RESHAPES and (op.type != "StridedSlice" or bool(np.all(tf.get_static_value(op.inputs[3]) == 1)))
+    if op.type == "StridedSlice":
+        return bool(np.all(tf.get_static_value(op.inputs[3]) == 1))
+    return op.type in (*RESHAPES, "Slice")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,6 +34,7 @@ from tfquant.graph.stepping import traced_steps
 from tfquant.graph.target import TARGETS
 from tfquant.loading import as_model
 from tfquant.loading.frozen import is_frozen_graph
+from tfquant.memory import release_memory
 from tfquant.passes.states import open_states
 from tfquant.ptq.trainers import is_trainer
 from tfquant.quiet import quiet
@@ -178,6 +180,8 @@ def _convert_model(
     chosen, write = choose_target(read_record(model).target, target, suffix, options.accelerator)
     if suffix not in (".onnx", FOLDER):  # Those have external data.
         _check_size(model, suffix)
+    weights = sum(math.prod(variable.shape) for variable in model.weights)
+    release_memory(weights)
     source, stream, links = open_source(model, data, steps, chosen.name)
     for name, x in zip(source.input_names, source.graph.flat_inputs, strict=True):
         if chosen.has_static_shapes and data is None and None in x.shape[1:]:
@@ -187,6 +191,7 @@ def _convert_model(
     if options.has_metadata and suffix != ".tflite":
         raise TfquantError(f"labels, mean and std are metadata, which {suffix} files do not have. Leave them out.")
     artifact = write(source, with_state_types(source, with_raw_inputs(source, options)))
+    release_memory(weights)
     check_state_grids(artifact.session)
     artifact.notes[:0] = [*source.record.notes, *source.record.check.notes, *source.graph.notes]
     if preprocessor := preprocessor_of(model):

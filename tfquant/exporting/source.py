@@ -98,10 +98,9 @@ class Source:
 
         def run(node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
             with intercept(functools.partial(note, node)):
-                return self._rounded.run(node, args, kwargs)
+                return node.run(args, kwargs)
 
         rows = [x[: spec.shape[0] or 1] for x, spec in zip(self.sample, self.graph.flat_inputs, strict=True)]
-        self._rounded = RoundedWeights()  # Weights that were kept would not be noted.
         with self._scope:
             self.graph.run(rows, run)
         return found

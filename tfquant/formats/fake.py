@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfquant._internals import may_need_gradient
@@ -16,6 +17,7 @@ from tfquant.formats.names import get
 from tfquant.formats.noise import draw_seed
 from tfquant.formats.rounding import ROUNDINGS, round_to_integer
 from tfquant.formats.sign import Binary, Ternary
+from tfquant.memory import LARGE_TENSOR
 
 # A value that set the range may land a rounding error outside it, and must keep its gradient.
 _EDGE = 1 + 1e-6
@@ -118,6 +120,13 @@ def round_to_grid(
     """ONNX's QuantizeLinear, then DequantizeLinear."""
     if scale is None:
         return format.round(x, rounding, seed)
+    is_matrix = tf.executing_eagerly() and seed is None and len(x.shape) == 2
+    if is_matrix and x.shape[0] > (step := max(LARGE_TENSOR // max(x.shape[1], 1), 1)):
+        pieces = []
+        for rows in (slice(start, start + step) for start in range(0, x.shape[0], step)):
+            own = [part[rows] if tuple(np.shape(part))[:-1] == (x.shape[0],) else part for part in (scale, zero_point)]
+            pieces.append(round_to_grid(x[rows], format, rounding, *own))
+        return tf.concat(pieces, 0)
     if zero_point is None:
         return format.round(x / scale, rounding, seed) * scale
     # The zero point moves the limits and not the values, so that ties go the same way whatever it is.

@@ -91,7 +91,10 @@ def fingerprint_of(model: keras.Model) -> int:
     functional = _internals.functional_of(model)
     layers = _internals.flat_layers(functional) if functional else [model]
     variables = {id(variable): variable for layer in layers for variable in layer.weights}
-    return sum(zlib.crc32(np.ascontiguousarray(variable.numpy()).tobytes()) for variable in variables.values())
+    return sum(
+        zlib.crc32(np.ascontiguousarray(variable.numpy()).ravel().view(np.uint8).data)
+        for variable in variables.values()
+    )
 
 
 def write_record(graph: Graph, recipe: Recipe, check: Check | None = None) -> None:

@@ -68,4 +68,11 @@ class TiedTable(StoredLayer):
         return super().from_config({**config, "head": keras.layers.deserialize(config["head"])})
 
 
+def rejoin_tables(layers: Sequence[keras.Layer]) -> None:
+    """An `.h5` file shares no layer, so each table that is read from one gets a head of its own at first."""
+    by_name = {layer.name: layer for layer in layers}
+    for table in (layer for layer in layers if isinstance(layer, TiedTable)):
+        _internals.replace_sublayer(table, "head", by_name.get(table.head.name, table.head))
+
+
 register(TiedTable, QuantizeConfig(inputs=0, family="embedding"))

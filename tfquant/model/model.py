@@ -13,6 +13,7 @@ from tfquant.files import PathLike
 from tfquant.graph import Check, read_record
 from tfquant.graph.members import Member
 from tfquant.layers.base import serializable
+from tfquant.layers.tied import rejoin_tables
 from tfquant.model.checkpoints import LAYOUT, adopt_modes, all_or_nothing, check_layout, layout_in_h5, layout_of
 from tfquant.model.cutting import cut
 from tfquant.model.fitting import Fitting
@@ -49,6 +50,7 @@ class QuantizedModel(Fitting, Owned, _internals.Functional):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
+        rejoin_tables(_internals.flat_layers(self))
         self.record = record
         """For a part, whose layers may not include the one that holds the whole model's."""
         self._loaded_layout: str | None = None

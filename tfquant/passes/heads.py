@@ -18,7 +18,7 @@ def split_reversible_embeddings(graph: Graph) -> None:
         options = training_options(layer.embeddings, "embeddings") | inherited(layer)
         table = keras.layers.Embedding(layer.input_dim, layer.output_dim, "zeros", mask_zero=layer.mask_zero, **options)
         table.build()
-        table.set_weights([layer.embeddings.numpy()])
+        table.embeddings.assign(layer.embeddings.value)  # They share their memory.
         return table
 
     @functools.cache
@@ -26,7 +26,9 @@ def split_reversible_embeddings(graph: Graph) -> None:
         options = inherited(layer) | ({"dtype": layer.reverse_dtype} if layer.reverse_dtype else {})
         head = keras.layers.Dense(layer.input_dim, use_bias=False, kernel_initializer="zeros", **options)
         head.build((None, layer.output_dim))
-        head.set_weights([layer.embeddings.numpy().T if layer.tie_weights else layer.reverse_embeddings.numpy()])
+        head.kernel.assign(
+            keras.ops.transpose(layer.embeddings) if layer.tie_weights else layer.reverse_embeddings.value
+        )
         return head
 
     def split(node: Node) -> Tensor | None:

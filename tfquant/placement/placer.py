@@ -60,6 +60,9 @@ class _Placer:
         named = {x for x in graph.flat_inputs if is_singled_out(recipe, input_site(x))}
         self.kept_float = {x for x in named if resolve(recipe, input_site(x)).get("activation", True) is None}
         self.insisted = named - self.kept_float
+        # A slice of such an input takes its grid, so that the input has only one and can be an integer.
+        read_whole = {x for node in graph.nodes if weights_of(node.layer) for x in node.operands}
+        self.rounded_anyway = set() if self.target.has_float else read_whole.intersection(graph.flat_inputs)
         self.wrappers: dict[keras.Layer, QuantizeWrapper] = {}
         self.loops: dict[keras.Layer, keras.Layer] = {}
 
@@ -108,7 +111,7 @@ class _Placer:
             current.request(wanted)
             return x
         # Integer work starts or resumes here. Moving values is no such work, unless it joins them with others.
-        works = node.config.output != "same" or any(map(self._range, values))
+        works = node.config.output != "same" or any(map(self._range, values)) or x in self.rounded_anyway
         resumes = works and not current and "input" not in roles and x not in self.kept_float
         names, preferred = self.origins[x]
         precision = wanted

@@ -5,7 +5,6 @@ import numpy as np
 
 from tfquant import _internals
 from tfquant.graph.graph import Graph, Node
-from tfquant.graph.roles import is_singled_out
 from tfquant.graph.target import TARGETS
 from tfquant.layers import QuantizeWrapper, TiedTable
 from tfquant.recipe import Precision, Recipe
@@ -46,7 +45,7 @@ def tie_tables(graph: Graph, ties: dict[Node, Node], recipe: Recipe) -> None:
         energy = np.square(columns).sum(0)
         gain = np.divide((rows * columns).sum(0), energy, out=np.ones_like(energy), where=energy > 0)
         is_changed = head.norm or table.embeddings.constraint or not np.allclose(columns * gain, rows, rtol=1e-2)
-        if is_changed or is_singled_out(recipe, node.site) or not _serves(head, node, recipe):
+        if is_changed or _is_named(node, head, recipe) or not _serves(head, node, recipe):
             graph.note(node.name, f"it is no longer tied to {head.name}, which is rounded otherwise: both train apart")
             continue
         if node.layer not in made:
@@ -56,6 +55,12 @@ def tie_tables(graph: Graph, ties: dict[Node, Node], recipe: Recipe) -> None:
             _internals.set_own_trainable(tied, table.trainable)
             dense.kernel.regularizer = dense.kernel_regularizer = table.embeddings.regularizer
         graph.names[node.name] = node.layer = made[node.layer]
+
+
+def _is_named(lookup: Node, head: Node, recipe: Recipe) -> bool:
+    """Whether a rule gives the table, by its name, other weights than the head's."""
+    is_chosen = any(rule.name and rule.weight and rule.selects(lookup.site) for rule in recipe.rules)
+    return is_chosen and _precision(lookup.layer) != _precision(head.layer)
 
 
 def _serves(head: Node, lookup: Node, recipe: Recipe) -> bool:

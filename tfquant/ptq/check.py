@@ -62,6 +62,9 @@ def check_and_repair(
         causes = _causes(best, model, recipe, example)
         may_repair = recipe.repair and done < _ROUNDS
         repairs = choose_repairs(causes, least, given, best.graph) if may_repair else []
+        # A repair that promises less than chance would only be kept by luck.
+        if sum(cause.noise for cause in repairs) < (1 - noise_of(_LEAST_GAIN)) * sum(cause.noise for cause in causes):
+            repairs = []
         if repairs:
             mended = recipe.with_rules(*rules_of(repairs))
             other = attempt(mended)

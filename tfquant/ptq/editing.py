@@ -12,8 +12,10 @@ from tfquant.registry import bias_of, weights_of
 def assign_folded_kernel(wrapper: QuantizeWrapper, folded: np.ndarray) -> None:
     """Sets the kernel so that it has these values once the batch norm is folded in."""
     kernel = weights_of(wrapper.layer)[0].variable
-    factor = wrapper.fold_factor().numpy() if wrapper.norm else np.float32(1)
-    kernel.assign(np.divide(folded, factor, out=kernel.numpy(), where=factor != 0))
+    if wrapper.norm:
+        factor = wrapper.fold_factor().numpy()
+        folded = np.divide(folded, factor, out=kernel.numpy(), where=factor != 0)
+    kernel.assign(folded)
 
 
 def has_offset(wrapper: QuantizeWrapper) -> bool:

@@ -39,11 +39,14 @@ class Consumer:
 
     def __init__(self, wrapper: QuantizeWrapper, channels: int) -> None:
         self.wrapper = wrapper
-        matrices = as_matrices(wrapper.layer, wrapper.folded_weights()[0][0].numpy())
+        matrices = as_matrices(wrapper.layer, np.asarray(wrapper.folded_weights()[0][0]))
         # As (groups, channels of a group, kernel positions, outputs).
         weights = matrices.reshape(len(matrices), channels // len(matrices), -1, matrices.shape[-1])
-        self._shape, self._tops = weights.shape, np.abs(weights).max(2)
-        self.influence = np.square(weights).sum((2, 3)).ravel()
+        self._shape, self._tops = (
+            weights.shape,
+            np.abs(weights[:, :, 0]) if weights.shape[2] == 1 else np.abs(weights).max(2),
+        )
+        self.influence = np.einsum("gcpo,gcpo->gc", weights, weights).ravel()
         self.peaks = self._tops.max(-1).ravel()
 
     def passed_on(self, gain: np.ndarray) -> float:
@@ -61,7 +64,7 @@ class Consumer:
     def undo(self, gain: np.ndarray) -> None:
         layer = self.wrapper.layer
         scaled = as_matrices(layer, layer.kernel.numpy()).reshape(self._shape)
-        scaled = scaled / gain.reshape(*self._shape[:2], 1, 1).astype(np.float32)
+        scaled /= gain.reshape(*self._shape[:2], 1, 1).astype(np.float32)
         layer.kernel.assign(as_kernel(layer, scaled.reshape(len(scaled), -1, scaled.shape[-1])))
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import scipy.linalg
 
+from tfquant.memory import LARGE_TENSOR
+
 # Added to the moments' diagonal, as a share of its level, so that they can be inverted.
 _DAMPING = 0.003
 # As if this many more rows had been seen, with equal and independent inputs.
@@ -38,15 +40,25 @@ def round_compensating(
 
     Returns the rounded weights, and the values within those limits that they were rounded from. Zeros stay zero.
     """
+    scale, low, high = (np.broadcast_to(x, weights.shape) if np.ndim(x) < 3 else x for x in (scale, low, high))
     # The inputs with the most energy go first, while there are many others left to make up for them.
     order = np.argsort(-np.einsum("gii->gi", moments), axis=-1, kind="stable")
     group = np.arange(len(weights))[:, None]
     feedback = _feedback(moments[group[..., None], order[:, :, None], order[:, None, :]])
-    exact, scale, low, high = (
-        x[group, order] if np.shape(x) == weights.shape else np.broadcast_to(x, weights.shape)
-        for x in (weights, scale, low, high)
-    )
+    rounded, targets = np.empty_like(weights), np.empty_like(weights)
+    width = max(LARGE_TENSOR // weights[..., 0].size, _PANEL)
+    for start in range(0, weights.shape[2], width):  # Outputs do not depend on each other.
+        piece = np.s_[..., start : start + width]
+        ordered = [x[piece][group, order] if x.shape[1] > 1 else x[piece] for x in (weights, scale, low, high)]
+        steps = _in_order(feedback, round, *np.broadcast_arrays(*ordered))
+        rounded[piece][group, order] = round(steps) * ordered[1]
+        targets[piece][group, order] = steps * ordered[1]
+    return rounded, targets
 
+
+def _in_order(feedback: np.ndarray, round: Callable[[np.ndarray], np.ndarray], *arrays: np.ndarray) -> np.ndarray:
+    """Each weight's step before its rounding."""
+    exact, scale, low, high = arrays
     steps, errors = np.empty_like(exact), np.empty_like(exact)
     for start in range(0, exact.shape[1], _PANEL):
         stop = min(start + _PANEL, exact.shape[1])
@@ -56,9 +68,7 @@ def round_compensating(
             target *= exact[:, index] != 0
             steps[:, index] = np.minimum(np.maximum(target / scale[:, index], low[:, index]), high[:, index])
             errors[:, index] = exact[:, index] - round(steps[:, index]) * scale[:, index]
-
-    restore = np.argsort(order, axis=-1)
-    return (round(steps) * scale)[group, restore], (steps * scale)[group, restore]
+    return steps
 
 
 def descend(

@@ -40,6 +40,8 @@ class Channels(NamedTuple):
     energy: np.ndarray
     tokens: np.ndarray
     """The magnitudes at a few positions, each a row."""
+    halves: np.ndarray
+    """The largest magnitudes in each half of the data, as two rows."""
 
     @classmethod
     def of(cls, tensor: tf.Tensor) -> "Channels":
@@ -50,12 +52,15 @@ class Channels(NamedTuple):
         positions_per_row = math.gcd(samples * positions, wanted_per_row)
         rows = x.reshape(-1, positions_per_row * channels)
         with np.errstate(over="ignore", invalid="ignore"):
-            low = rows.min(0).reshape(-1, channels).min(0)
-            high = rows.max(0).reshape(-1, channels).max(0)
+            pair = rows[: (len(rows) + 1) // 2], rows[len(rows) // 2 :]
+            lows = np.stack([half.min(0).reshape(-1, channels).min(0) for half in pair])
+            highs = np.stack([half.max(0).reshape(-1, channels).max(0) for half in pair])
             squares = np.einsum("ij,ij->j", rows, rows).reshape(-1, channels)
             chosen = (_TOKENS * samples * positions).astype(int)
             tokens = np.abs(x.reshape(-1, channels)[chosen])
-            return cls(low, high, means_of(x), squares.mean(0) / len(rows), tokens)
+            return cls(
+                lows.min(0), highs.max(0), means_of(x), squares.mean(0) / len(rows), tokens, np.maximum(highs, -lows)
+            )
 
     @property
     def extent(self) -> Extent:
@@ -69,7 +74,9 @@ class Channels(NamedTuple):
         if self.low.shape != other.low.shape:
             return self
         extremes = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        return Channels(*extremes, self.means, (self.energy + other.energy) / 2, self.tokens)
+        return Channels(
+            *extremes, self.means, (self.energy + other.energy) / 2, self.tokens, np.maximum(self.halves, other.halves)
+        )
 
 
 def means_of(tensor: tf.Tensor) -> np.ndarray:

@@ -19,6 +19,8 @@ from tfquant.registry import computes_as
 
 # The paper's α: how much of a channel's range moves into the weights.
 _STRENGTHS = (0.3, 0.4, 0.5, 0.6, 0.75, 1.0)
+# Factors from one half of the data may widen the other half's range this much more than their own: three bits.
+_SURPRISE = 8
 # The gain in dB that pays for a multiplication. At the model's input it is a repair, since all else may be integer.
 _WORTHWHILE, _WORTH_A_REPAIR = 1.0, 9.0
 
@@ -115,8 +117,20 @@ def _best_gain(channels: Channels, consumers: list[Consumer], precision: Precisi
         step = step_of(precision, peak, bool(channels.low.min() >= 0))
         return sum(step**2 * each.passed_on(gain) + each.weight_noise(gain, channels.energy) for each in consumers)
 
-    candidates = (weights ** (1 - strength) / peaks**strength for strength in _STRENGTHS)
-    gain = min((each / np.median(each) for each in candidates), key=noise).astype(np.float32)
+    def gain_for(seen: np.ndarray, strength: float) -> np.ndarray:
+        gain = weights ** (1 - strength) / _without_zeros(seen) ** strength
+        return gain / np.median(gain)
+
+    def holds_on_new_data(strength: float) -> bool:
+        """Some layers have huge values in other channels for each input, which the factors would amplify."""
+        for seen, unseen in channels.halves, channels.halves[::-1]:
+            gain = gain_for(seen, strength)
+            if (unseen * gain).max() * seen.max() > _SURPRISE * (seen * gain).max() * unseen.max():
+                return False
+        return True
+
+    candidates = [gain_for(peaks, strength) for strength in filter(holds_on_new_data, _STRENGTHS)]
+    gain = min(candidates or [np.ones_like(peaks)], key=noise).astype(np.float32)
     before, after = noise(np.ones_like(gain)), noise(gain)
     return gain, 10 * math.log10(before / after) if 0 < after < before < math.inf else 0.0
 

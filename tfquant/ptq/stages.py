@@ -4,6 +4,7 @@ from collections.abc import Container
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfquant import _internals
@@ -14,6 +15,7 @@ from tfquant.graph.rerunning import Rerunner, round_activation
 from tfquant.graph.rewriting import tied_layers
 from tfquant.graph.target import TARGETS
 from tfquant.layers import QuantizeWrapper
+from tfquant.memory import release_memory
 from tfquant.model import class_for
 from tfquant.passes import prepare
 from tfquant.placement import place_quantizers
@@ -68,6 +70,8 @@ def plan(model: keras.Model, recipe: Recipe, example: Any = None, read: Reader |
     if preview and recipe.equalize:
         equalize(graph, preview.channels)
     tie_tables(graph, ties, recipe)
+    if preview:  # Only bias correction has yet to read the channels, and needs none of these.
+        preview.channels.update({x: seen._replace(tokens=np.empty(0)) for x, seen in preview.channels.items()})
     replayed = replay(graph, class_for(model))
     graph.drop_idle_layers()
     return Plan(graph, replayed, preview)
@@ -87,6 +91,7 @@ def calibrated(model: keras.Model, example: Any, read: Reader, recipe: Recipe) -
     if stops:
         fit_in_order(graph, stops, walked, sample_to_walk(graph, stops, read(graph.inputs)), recipe)
 
+    release_memory(replayed.model.count_params())
     outputs = correct_biases(graph, preview) if recipe.correct_bias and not stops else None
     if target.breaks_limits(graph):
         target.meet_limits(graph)

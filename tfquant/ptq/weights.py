@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfquant.formats.shapes import expand_blocks, reduce_blocks
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper, grid_for_range
 from tfquant.layers.grid import Values
+from tfquant.memory import release_memory
 from tfquant.ptq.editing import assign_folded_kernel, has_offset, shift_outputs
 from tfquant.ptq.gptq import descend, regularized, round_compensating
 from tfquant.ptq.moments import Moments, as_kernel, as_matrices, product
@@ -44,9 +45,10 @@ def calibrate_weights(wrapper: QuantizeWrapper) -> None:
 def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe) -> None:
     """Sets the scales, the rounding and the bias so that the layer's output changes least."""
     layer, quantizer = wrapper.layer, wrapper.weight_quantizers[0]
+    release_memory(wrapper.count_params())
     if recipe.compensate and _has_coarse_bias(wrapper):
         _round_bias_first(wrapper, moments)
-    kernel, corrects = wrapper.folded_weights()[0][0].numpy(), corrects_bias(wrapper, recipe)
+    kernel, corrects = np.asarray(wrapper.folded_weights()[0][0]), corrects_bias(wrapper, recipe)
     # An error that is the same for all inputs costs nothing if the bias takes it.
     seconds = [regularized(second, moments.independent_rows) for second in moments.second(centered=corrects)]
     exact = as_matrices(layer, kernel)
@@ -65,8 +67,10 @@ def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe)
         parts = []
         for block, second in zip(moments.blocks, seconds, strict=True):
             scale, low, high = (x if x.shape[1] == 1 else x[:, block] for x in bounds)
-            parts.append(round_compensating(np.tile(exact[:, block], len(grids)), second, scale, low, high, round))
-        return np.concatenate([part[0] for part in parts], 1), np.concatenate([part[1] for part in parts], 1)
+            parts.append(
+                round_compensating(_joined([exact[:, block]] * len(grids), 2), second, scale, low, high, round)
+            )
+        return _joined([part[0] for part in parts], 1), _joined([part[1] for part in parts], 1)
 
     grid = quantizer.grid()
     searches = quantizer.has_range and quantizer.precision and _may_clip(quantizer.precision)
@@ -91,12 +95,18 @@ def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe)
         for _ in range(_SWEEPS if grid.format.bits < FEW_BITS and not grid.scaler else 0):
             solution = _sweep(wrapper, exact, solution[0], seconds, moments.blocks)
         rounded, targets = (as_kernel(layer, matrices) for matrices in solution)
-        # The float weights keep their place within each step, so that training goes on from there.
-        assign_folded_kernel(wrapper, targets if grid.scaler else rounded + 0.98 * (targets - rounded))
+        if not grid.scaler:  # The float weights keep their place within each step, so that training goes on from there.
+            targets -= rounded
+            targets *= 0.98
+            targets += rounded
+        del solution
     else:
         rounded = grid.round(kernel).numpy()
     if corrects:
         shift_outputs(wrapper, (moments.mean[:, None] @ as_matrices(layer, kernel - rounded)).ravel())
+    del rounded  # Assigning makes a copy.
+    if recipe.compensate:
+        assign_folded_kernel(wrapper, targets)
     _calibrate_bias(wrapper)
     _anchor(wrapper)
 
@@ -132,6 +142,11 @@ def _sweep(
     quantizer.set_grid(grid.scale * gain.reshape(grid.scale.shape), grid.zero_point)
     gain = np.resize(gain, exact[:, :1].shape)
     return rounded * gain, targets * gain
+
+
+def _joined(arrays: list[np.ndarray], axis: int) -> np.ndarray:
+    """A single one is not copied."""
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis)
 
 
 def _weighted(matrices: np.ndarray, seconds: list[np.ndarray], blocks: list[slice]) -> np.ndarray:

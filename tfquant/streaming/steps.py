@@ -28,6 +28,10 @@ def steps_of(
     which there is one unless the model or `batch_size` says more, and its states are zeros.
     """
     specs = keras.tree.flatten(inputs)
+    if any(None in specs[index].shape[1:] for index in links):
+        raise TfquantError(
+            "This file has a key-value cache, which only a loop that generates can fill. Export without."
+        )
     if links and not isinstance(data, str | os.PathLike):
         first, data = peek(data)
         shapes = [x.shape[1:] for x in keras.tree.flatten(first)]

@@ -46,6 +46,8 @@ def finish_members(graph: Graph, model: keras.Model, copier: Copier, top_level: 
             member = graph.members.get(id(value))
             is_used = member and not used.isdisjoint(member.tree())
             return member if is_used else copier(value)
+        if isinstance(value, keras.KerasTensor):  # Its history would keep the whole float model in memory.
+            return keras.KerasTensor(value.shape, value.dtype, name=value.name)
         if isinstance(value, dict):
             return {key: translated(item) for key, item in value.items()}
         if isinstance(value, list):

@@ -14,6 +14,7 @@ from tfquant.exporting.onnx.conversion import tidy
 from tfquant.exporting.onnx.edits import DQ, RESHAPES, Q, array
 from tfquant.exporting.onnx.releases import oldest_release
 from tfquant.files import scratch_folder
+from tfquant.memory import release_memory
 from tfquant.runtimes.onnxruntime import open_onnx
 from tfquant.runtimes.session import METADATA_KEY, Metadata
 
@@ -53,6 +54,7 @@ def as_artifact(model: ir.Model, metadata: Metadata, setting: str | None = None,
             _save(model, path := folder / f"{stem}.unshared")
         _share_equal_weights(model)
         data = _save(model, written)
+        release_memory(written.stat().st_size)
         # These options only have the session write down what it made of the graph.
         options.optimized_model_filepath = str(folder / f"{stem}.optimized")
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", f"{stem}.weights")

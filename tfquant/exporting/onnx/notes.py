@@ -28,7 +28,7 @@ def notes_on(source: Source, artifact: Artifact, options: Options, slowed: Seque
     if artifact.float_ops and any("int4" in container_for(each, options.pack).dtype.name for each in activations):
         notes.append(Note(name, "onnxruntime computes 4-bit activations in float; pack=False keeps integer kernels"))
     elif stored := {rounding.layer for rounding in roundings if _is_kernel(rounding)}:
-        products = (op.layer for op in artifact.float_ops if op.layer in stored and op.op != "Add")
+        products = (op.layer for op in artifact.float_ops if op.layer in stored and op.op not in ("Add", "Split"))
         layers = listed(dict.fromkeys(products))
         if layers:
             notes.append(Note(layers, "the weights are stored quantized, but no integer kernel computes with them"))

@@ -56,7 +56,8 @@ def stored_values(rounding: Rounding, container: Container) -> np.ndarray:
     """A weight or bias as the file holds it."""
     grid = rounding.grid
     if isinstance(grid.format, Integer):
-        return (grid.integers(rounding.values, np.int32) + container.offset).astype(container.dtype)
+        wide = np.int16 if grid.format.bits < 16 else np.int32
+        return (grid.integers(rounding.values, wide) + container.offset).astype(container.dtype)
     return (rounding.values / scale_of(rounding)).astype(container.dtype)
 
 

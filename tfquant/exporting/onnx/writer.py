@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -30,6 +31,7 @@ from tfquant.exporting.onnx.storage import container_for
 from tfquant.exporting.onnx.substitutes import ONNX_SUBSTITUTES
 from tfquant.exporting.source import Rounding, Source
 from tfquant.exporting.substitutes import SUBSTITUTES
+from tfquant.memory import release_memory
 from tfquant.runtimes.session import Metadata
 
 
@@ -83,7 +85,10 @@ def write_onnx(source: Source, options: Options, dialect: Dialect, fuse: Fuser |
     nchw = [tensor for tensor, name in inputs.items() if name in channels_first]
     floats = {name: weight for name, weight in frozen.weights.items() if isinstance(weight, np.ndarray)}
     constants = {name: weight for name, weight in frozen.weights.items() if isinstance(weight, Rounding)}
+    weights = sum(math.prod(np.shape(each.weights)) for each in constants.values())
+    release_memory(weights)
     model = convert(graph_def, inputs, outputs, opset, nchw, floats)
+    release_memory(weights)
     graph = model.graph
     quantizing = set_grids(graph, roundings, options.pack)
     groups.fill_groups(graph, source, constants, options.pack)

@@ -4,12 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import onnx_ir as ir
+
 from tfquant.errors import TfquantError
 from tfquant.exporting.job import FOLDER, Artifact, Options
 from tfquant.exporting.onnx import write_onnx
 from tfquant.exporting.source import Source
 from tfquant.graph import Note
 from tfquant.recipe.presets import PRESETS
+from tfquant.targets.genai import kernels
 from tfquant.targets.genai.attention import OPERATOR, fused_steps
 from tfquant.targets.genai.folder import MODEL_FILE, folder_files, tokenizer_files
 from tfquant.targets.onnxruntime import OnnxRuntime
@@ -25,6 +28,12 @@ class OnnxRuntimeGenAI(OnnxRuntime):
     @property
     def writers(self) -> Mapping[str, Callable[..., Artifact]]:
         return {FOLDER: self._write_folder, ".onnx": self._write_model}
+
+    def edit_onnx(self, graph: ir.Graph) -> None:
+        super().edit_onnx(graph)
+        kernels.drop_reshapes(graph)
+        kernels.join_products(graph)
+        kernels.spell_rms_norms(graph)
 
     def _write_model(self, source: Source, options: Options) -> Artifact:
         artifact = write_onnx(source, replace(options, cache=True), self, fused_steps)

@@ -26,8 +26,8 @@ _ROTATING = (*RESHAPES, "Transpose", "Mul", "AddV2", "Sub", "Neg", "Cast", "Conc
 # In dB. The same arithmetic in another order gives over 100.
 _AGREES = 80
 _PROBE_LENGTH = 24
-# A mask is worked out for as many positions as its largest constant says. Beyond this, that takes gigabytes.
-_WIDEST_WINDOW = 8192
+# A mask is worked out for as many positions as its largest constant says. A larger square would take gigabytes.
+_LARGEST_SQUARE = 8200
 # Larger constants stand for infinity or for "to the end".
 _NO_LENGTH = 2**24
 
@@ -153,16 +153,16 @@ class _Probe:
 
     def _window(self, table: tf.Tensor) -> int | None:
         """How many keys the mask shows to a late query: 0 for all, and None if that cannot be found."""
+        decoder = self._decoder
+        if table.name not in decoder.masks:
+            return 0
         if table.name not in self._windows:
-            length = 2 + max((abs(value) for value in _constants_behind(table) if value < _NO_LENGTH), default=0)
-            if len(self._decoder.sizes.length_axes(table)) < 2:
-                self._windows[table.name] = 0
-            elif length > _WIDEST_WINDOW + 2:
-                self._windows[table.name] = None
-            else:
-                square = self._run(table, length, {}).reshape(-1, length, length)[0]
-                shown = int(max(np.sum(line == square[-1, -1]) for line in (square[-1], square[:, -1])))
-                self._windows[table.name] = shown % length
+            length = 2 + max((value for value in _constants_behind(table) if value < _NO_LENGTH), default=0)
+            if decoder.tables.has_squares and length > _LARGEST_SQUARE:
+                return None
+            last_token = {decoder.ids: np.ones((1, 1)), decoder.mask: np.ones((1, length))}
+            row = self._session.run(decoder.masks[table.name], last_token).ravel()
+            self._windows[table.name] = int(np.sum(row == row[-1])) % len(row)
         return self._windows[table.name]
 
     def _output_of(self, attention: Attention) -> tf.Tensor | None:
