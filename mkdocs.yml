@@ -54,6 +54,7 @@ nav:
       - targets.md
       - onnx.md
       - transformers.md
+      - language-models.md
       - tflite.md
       - microcontrollers.md
       - budgets.md

@@ -81,12 +81,18 @@ def losses():
     return keras.Sequential([keras.Input((4,)), Penalized(), L.Dense(2)])
 
 
+def tied():
+    ids, table = keras.Input((5,), dtype="int32"), L.ReversibleEmbedding(12, 8)
+    return as_if_trained(keras.Model(ids, table(L.LayerNormalization()(table(ids)), reverse=True)))
+
+
 MODELS = {
     "losses.keras": (losses, "int8"),
     "dynamic.keras": (tokens, "int8-dynamic"),
     "groups.h5": (tokens, "int4-groups"),
     "cell.keras": (recurrent, "tflite-micro"),
     "task.keras": (task, "int8"),
+    "tied.h5": (tied, "int8-dynamic"),
     "int8.h5": (small_cnn, "int8"),
     "w4a4.keras": (small_cnn, RECIPE),
     "attention.keras": (attention, "int8"),
@@ -105,6 +111,7 @@ if __name__ == "__main__":
         model = build()
         inputs = normal(32, *model.input_shape[1:])
         inputs = (abs(inputs) * 50).astype("uint8") if build is pixels else inputs
+        inputs = (abs(inputs) * 50).astype("int32") % 12 if build is tied else inputs
         quantized = tfquant.quantize(model, inputs, recipe)
         quantized.save(folder / name)
         arrays |= {f"{name} inputs": inputs[:4], f"{name} outputs": quantized(inputs[:4])}

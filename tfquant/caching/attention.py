@@ -41,7 +41,7 @@ class Attention(NamedTuple):
 
 def token_ops(ops: list[tf.Operation], ids: tf.Tensor) -> set[tf.Operation]:
     """The operations whose values depend on what is looked up for the tokens."""
-    from_ids, found = {ids.op}, set()
+    from_ids, found = {ids.op}, set[tf.Operation]()
     for op in ops:
         sources = set() if op.type == "Shape" else {x.op for x in op.inputs}
         if not found.isdisjoint(sources) or (op.type in _LOOKUPS and not from_ids.isdisjoint(sources)):

@@ -62,13 +62,9 @@ class Judge:
     def noise_by_sample(self, outputs: Sequence[tf.Tensor], count: int) -> np.ndarray:
         """For each of the `count` samples, its share of the noise of all outputs, each relative to its own signal."""
         total = np.zeros(count)
-        references = [tf.convert_to_tensor(measure.reference) for measure in self._measures]
-        for wanted, found, exact in zip(
-            self.view(references), self.view(outputs), self.errors(references), strict=True
-        ):
-            if wanted.shape[:1] == [count]:
-                squares = np.square(found - wanted, dtype=np.float64)
-                total += squares.reshape(count, -1).sum(1) / (exact.signal or 1)
+        for measure, y in zip(self._measures, outputs, strict=True):
+            if measure.reference.shape[:1] == (count,):
+                total += measure.shares(measure.comparable(y))
         return total
 
     def view(self, outputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -95,6 +91,12 @@ class _Values:
         wanted = self.view(tf.convert_to_tensor(self.reference))
         return Error(_energy(wanted), _energy(self.view(y) - wanted))
 
+    def shares(self, y: tf.Tensor) -> np.ndarray:
+        """Each sample's noise, relative to the signal of all."""
+        wanted = self.view(tf.convert_to_tensor(self.reference))
+        squares = np.square(self.view(y) - wanted, dtype=np.float64)
+        return squares.reshape(len(squares), -1).sum(1) / (_energy(wanted) or 1)
+
 
 class _Indices(_Values):
     """Whole numbers or text, judged by how many agree."""
@@ -117,6 +119,11 @@ class _TokenLogits(_Values):
         *positions, vocabulary = self.reference.shape
         tokens = math.prod(positions)
         return Error(tokens * math.log(vocabulary), divergence(self.reference, np.asarray(y)), tokens)
+
+    def shares(self, y: tf.Tensor) -> np.ndarray:
+        *positions, vocabulary = self.reference.shape
+        noises = list(map(divergence, self.reference, np.asarray(y)))
+        return np.array(noises) / (math.prod(positions) * math.log(vocabulary))
 
 
 def _measure_for(reference: np.ndarray, scores_tokens: bool) -> _Values:

@@ -136,8 +136,8 @@ class Source:
             values = {key: tf.convert_to_tensor(variable.value) for key, variable in variables.items()}
 
         def run(node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
-            def marked(quantizer: Quantizer, x: tf.Tensor, *_: object) -> tf.Tensor:
-                return mark(roundings[node, quantizer], x) if (node, quantizer) in roundings else x
+            def marked(quantizer: Quantizer | None, x: tf.Tensor, *_: object) -> tf.Tensor:
+                return mark(roundings[node, quantizer], x) if quantizer and (node, quantizer) in roundings else x
 
             # Converters keep scopes in their names, and a number survives where a Keras name is mangled.
             with tf.name_scope(f"tfq{numbers[node]}_"), intercept(marked):

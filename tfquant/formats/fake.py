@@ -124,7 +124,7 @@ def round_to_grid(
     if is_matrix and x.shape[0] > (step := max(LARGE_TENSOR // max(x.shape[1], 1), 1)):
         pieces = []
         for rows in (slice(start, start + step) for start in range(0, x.shape[0], step)):
-            own = [part[rows] if tuple(np.shape(part))[:-1] == (x.shape[0],) else part for part in (scale, zero_point)]
+            own = [part if part is None or _is_for_all_rows(part) else part[rows] for part in (scale, zero_point)]
             pieces.append(round_to_grid(x[rows], format, rounding, *own))
         return tf.concat(pieces, 0)
     if zero_point is None:
@@ -132,6 +132,10 @@ def round_to_grid(
     # The zero point moves the limits and not the values, so that ties go the same way whatever it is.
     steps = round_to_integer(x / scale, rounding, seed)
     return tf.clip_by_value(steps, format.min - zero_point, format.max - zero_point) * scale
+
+
+def _is_for_all_rows(part: tf.Tensor) -> bool:
+    return len(np.shape(part)) < 2 or part.shape[0] == 1
 
 
 def unclipped(

@@ -65,7 +65,7 @@ class Grid(NamedTuple):
         """The whole numbers that stand for values already on the grid."""
         scale, zero_point = self.expanded(rounded)[2:4]
         # One array in the narrowest float that is exact, since a table may take gigabytes.
-        steps = np.array(rounded, np.float32 if self.format.bits <= 16 else np.float64)
+        steps: np.ndarray = np.array(rounded, np.float32 if self.format.bits <= 16 else np.float64)
         steps /= np.asarray(scale)
         steps += 0 if zero_point is None else np.asarray(zero_point)
         return np.rint(steps, out=steps).clip(self.format.min, self.format.max, out=steps).astype(dtype)

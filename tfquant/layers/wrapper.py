@@ -246,7 +246,7 @@ class QuantizeWrapper(StoredLayer):
         if live_norm and self.live_steps is None:
             outputs = live_norm(outputs, training=True)
             if self.bias_quantizer and self.bias_quantizer.has_range:  # Its few bits show, and its range learns.
-                bias = deployed_bias - self.folded_weights()[1]
+                bias = tf.subtract(deployed_bias, self.folded_weights()[1])
         elif live_norm:
             outputs, bias = self._normalize_for_a_while(live_norm, outputs, deployed_bias)
         if live_norm and tf.distribute.has_strategy():  # Every replica must fold, and so round, the same kernel.

@@ -61,7 +61,7 @@ def _traced(model: keras.Model, names: list[str]) -> tuple[Cached, dict[str, tf.
 
 def _steady_tensors(graph: tf.Graph, changing: list[str]) -> list[str]:
     """Those that a step reads, and that depend on an input but on none of the `changing` ones."""
-    moving, fed, found = {graph.get_tensor_by_name(name).op for name in changing}, set(), {}
+    moving, fed, found = {graph.get_tensor_by_name(name).op for name in changing}, set(), dict[str, None]()
     for op in graph.get_operations():
         if any(x.op in moving for x in op.inputs):
             moving.add(op)

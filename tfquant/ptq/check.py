@@ -19,6 +19,7 @@ from tfquant.graph.rerunning import Rerunner, round_activation
 from tfquant.graph.sizes import samples_within, sizes_of
 from tfquant.graph.target import TARGETS
 from tfquant.layers import Grid, Quantizer, intercept
+from tfquant.memory import release_memory
 from tfquant.metrics import noise_of
 from tfquant.ptq.repair import MARGIN, Cause, choose_repairs, find_causes, gain_of, rules_of
 from tfquant.ptq.stages import Attempt
@@ -59,6 +60,7 @@ def check_and_repair(
         wants_margin = 0 < done < _ROUNDS and worst < least + MARGIN - _LEAST_GAIN
         if is_acceptable and not wants_margin:
             break
+        release_memory(best.replayed.model.count_params())
         causes = _causes(best, model, recipe, example)
         may_repair = recipe.repair and done < _ROUNDS
         repairs = choose_repairs(causes, least, given, best.graph) if may_repair else []
@@ -67,6 +69,7 @@ def check_and_repair(
             repairs = []
         if repairs:
             mended = recipe.with_rules(*rules_of(repairs))
+            release_memory(best.replayed.model.count_params())
             other = attempt(mended)
             other_errors = _errors(other, other.outputs)
         if not repairs or not _worst(other_errors) > worst + _LEAST_GAIN:

@@ -13,7 +13,7 @@ from tfquant.graph import Graph, Node, Tensor
 from tfquant.graph.rerunning import Rerunner, round_activation
 from tfquant.graph.sizes import samples_within, sizes_of
 from tfquant.graph.walking import Walk, most_held
-from tfquant.layers import Quantizer, QuantizeWrapper, TiedTable, intercept
+from tfquant.layers import Quantizer, QuantizeWrapper, intercept
 from tfquant.progress import progress
 from tfquant.ptq.editing import assign_folded_kernel, shift_outputs
 from tfquant.ptq.moments import Moments, as_kernel, as_matrices
@@ -73,7 +73,6 @@ def fit_in_order(
     exact, actual = Walk(graph, parts), Walk(graph, parts)
     positions = {node: index for index, node in enumerate(graph.nodes)}
     followers = graph.followers()
-    heads = {node.layer.head for node in graph.nodes if isinstance(node.layer, TiedTable)}
     float_weights: dict[Node, tuple] = {}
 
     def in_float(node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -93,7 +92,7 @@ def fit_in_order(
         if other in set(actual.live):  # The branch makes up for the error of what it is added to.
             sides.append(list(map(np.subtract, exact.values_of(other), actual.values_of(other))))
         seen = moments.pop(wrapper)
-        if wrapper in heads:  # Its kernel must stay the table.
+        if seen.table_gain is not None:  # Its kernel must stay the table.
             for inputs in sides[0]:
                 seen.add(inputs)
         else:

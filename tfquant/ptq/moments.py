@@ -58,6 +58,8 @@ class Moments:
         self.rows = 0
         self.origin = np.zeros((groups, size), np.float32)
         """The first rows' mean. Sums are taken about it, since float32 would lose a small spread beside an offset."""
+        self.table_gain: np.ndarray | None = None
+        """If the kernel is a token table too: what that multiplies each of its rows by."""
         self._sum = np.zeros((groups, size))
         self._products: dict[int, np.ndarray] = {}
         self._random = np.random.default_rng(0)

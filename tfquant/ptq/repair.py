@@ -15,7 +15,7 @@ from tfquant.graph.sites import input_site, sites_of
 from tfquant.graph.target import TARGETS, Target
 from tfquant.layers import QuantizeWrapper
 from tfquant.metrics import noise_of
-from tfquant.recipe import Recipe, Rule, SettingsLike, Site
+from tfquant.recipe import FLOAT, Recipe, Rule, SettingsLike, Site
 from tfquant.recipe.rule import ROLES
 
 # A repair aims this many dB above the least acceptable figure.
@@ -36,6 +36,8 @@ class Cause(NamedTuple):
     rules: list[Rule]
     needs_float: bool
     is_costly: bool
+    quadruples: bool = False
+    """Whether a kernel would be stored in float."""
 
     def contradicts(self, recipe: Recipe, sites: list[Site]) -> bool:
         """Whether the user, or `search`, chose this tensor's rounding by its layer's name. That choice stands."""
@@ -78,6 +80,8 @@ def choose_repairs(causes: list[Cause], least_sqnr: float, recipe: Recipe, graph
 
     # A costly repair is only for a cause that is within a bit of the goal by itself.
     candidates = [cause for cause in allowed if cause.is_costly and cause.noise > noise_of(least_sqnr + MARGIN + 6)]
+    # And four times a layer's size is only for one that is within a bit of ruining the model by itself.
+    candidates = [cause for cause in candidates if not cause.quadruples or cause.noise > noise_of(least_sqnr + 6)]
     costly = list(_until(candidates[:_MOST_COSTLY], other_noise, goal))
     left = other_noise - sum(cause.noise for cause in costly)
     if left * _WORTH_THE_COST > other_noise:
@@ -109,7 +113,15 @@ def _until(causes: list[Cause], noise: float, goal: float) -> Iterator[Cause]:
 
 def _of_weights(node: Node, noise: float, target: Target) -> Cause:
     remedy = advice.for_weights(node.layer.weight_precision, node.config.family, target)
-    return Cause(node.name, noise, remedy.text, [_rule(node, weight=remedy.settings)], remedy.leaves_bytes, True)
+    return Cause(
+        node.name,
+        noise,
+        remedy.text,
+        [_rule(node, weight=remedy.settings)],
+        remedy.leaves_bytes,
+        True,
+        remedy.settings == FLOAT,
+    )
 
 
 def _of_activation(

@@ -14,7 +14,7 @@ from tfquant.graph.replaying import Replay, replay
 from tfquant.graph.rerunning import Rerunner, round_activation
 from tfquant.graph.rewriting import tied_layers
 from tfquant.graph.target import TARGETS
-from tfquant.layers import QuantizeWrapper
+from tfquant.layers import QuantizeWrapper, TiedTable
 from tfquant.memory import release_memory
 from tfquant.model import class_for
 from tfquant.passes import prepare
@@ -37,7 +37,7 @@ from tfquant.registry import config_for
 # more of either gain little, and cost time.
 _EFFORT, _FEW_BITS_EFFORT = (576, 1024), (4608, 2048)
 # A dense layer's rows need no gathering, and a transformer has few batches of many tokens.
-_DENSE_ROWS = 8192
+_DENSE_EFFORT = (1024, 8192)
 
 
 class Plan(NamedTuple):
@@ -112,8 +112,11 @@ def moments_for(graph: Graph) -> dict[QuantizeWrapper, Moments]:
         if is_matrix_product(wrapper.layer) and config_for(wrapper.layer).linear:
             block_size, rows = _FEW_BITS_EFFORT if precision.format.bits < FEW_BITS else _EFFORT
             if wrapper.layer.kernel.ndim == 2:
-                rows = max(rows, _DENSE_ROWS)
+                block_size, rows = max(block_size, _DENSE_EFFORT[0]), max(rows, _DENSE_EFFORT[1])
             moments[wrapper] = Moments(wrapper.layer, block_size, rows)
+    for table in (node.layer for node in graph.nodes if isinstance(node.layer, TiedTable)):
+        if table.head in moments:
+            moments[table.head].table_gain = np.asarray(table.gain.numpy(), np.float32)
     return moments
 
 

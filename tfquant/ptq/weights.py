@@ -51,6 +51,10 @@ def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe)
     kernel, corrects = np.asarray(wrapper.folded_weights()[0][0]), corrects_bias(wrapper, recipe)
     # An error that is the same for all inputs costs nothing if the bias takes it.
     seconds = [regularized(second, moments.independent_rows) for second in moments.second(centered=corrects)]
+    if moments.table_gain is not None:  # An error in the table counts as much as one under a typical input.
+        for second, block in zip(seconds, moments.blocks, strict=True):
+            diagonal = np.einsum("gii->gi", second)
+            diagonal += np.median(diagonal) * np.square(moments.table_gain[block])
     exact = as_matrices(layer, kernel)
 
     def solve(grids: list[Grid]) -> tuple[np.ndarray, np.ndarray]:

@@ -42,10 +42,8 @@ def cached_artifact(source: Source, model: ir.Model, cached: Cached, setting: st
         artifact.others |= {f"{stem}_encoder.onnx": encoder.content, **encoder.others}
         artifact.float_ops[:0] = encoder.float_ops
     decoding = _decoding(source, cached)
-    artifact.driver, artifact.sequences = (
-        decoding.driver(source, artifact.session, encoder and encoder.session),
-        decoding,
-    )
+    artifact.driver = decoding.driver(source, artifact.session, encoder.session if encoder else None)
+    artifact.sequences = decoding
     return artifact
 
 

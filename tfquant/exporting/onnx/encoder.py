@@ -26,7 +26,7 @@ def split_encoder(model: ir.Model, encoder_inputs: Collection[str]) -> ir.Model 
     for index, x in enumerate(crossing):
         x.name, x.dtype = f"cross.{index}", ir.DataType.FLOAT
         shape = sizes(x)
-        x.shape = shape and ir.Shape([size if size > 0 else None for size in shape])
+        x.shape = ir.Shape([size if size > 0 else None for size in shape]) if shape else None
     encoder = ir.convenience.extract(graph, [x for x in graph.inputs if x in given], crossing)
 
     graph.inputs[:] = [x for x in graph.inputs if x in needed or x not in given]

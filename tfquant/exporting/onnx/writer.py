@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -85,7 +84,7 @@ def write_onnx(source: Source, options: Options, dialect: Dialect, fuse: Fuser |
     nchw = [tensor for tensor, name in inputs.items() if name in channels_first]
     floats = {name: weight for name, weight in frozen.weights.items() if isinstance(weight, np.ndarray)}
     constants = {name: weight for name, weight in frozen.weights.items() if isinstance(weight, Rounding)}
-    weights = sum(math.prod(np.shape(each.weights)) for each in constants.values())
+    weights = sum(each.weights.shape.num_elements() for each in constants.values() if each.weights is not None)
     release_memory(weights)
     model = convert(graph_def, inputs, outputs, opset, nchw, floats)
     release_memory(weights)

@@ -77,8 +77,9 @@ def _use_operator(decoder: Decoder, form: _Form, pasts: list[tf.Tensor]) -> list
     with tf.name_scope(f"{form.operands[0].product.name}/"):
         operands = list(map(rows, form.operands))
         inputs = [*operands, *pasts, decoder.last_positions, decoder.total]
-        for table in form.rotation[:2] if form.rotation else ():
-            inputs.append(tf.reshape(decoder.tables.whole(table), [decoder.total, -1])[:, form.rotation.columns])
+        if rotation := form.rotation:
+            tables = (tf.reshape(decoder.tables.whole(table), [decoder.total, -1]) for table in rotation[:2])
+            inputs += [table[:, rotation.columns] for table in tables]
         results = map(tf.TensorSpec.from_tensor, (operands[0], *pasts))
         y, *presents = onnx_op(OPERATOR, inputs, *results, domain=DOMAIN, **form.attributes)
         trailing = [size.factor for size in (decoder.sizes.of(form.output) or [])[2:]]
@@ -138,7 +139,8 @@ class _Probe:
         expected, *tables = self._run([form.output, *(form.rotation or ())[:2]], length, given)
 
         empty = np.zeros((1, shapes[1][2], 0, shapes[1][3]), np.float32)
-        inputs = [*(x.reshape(1, length, -1) for x in values), empty, empty, np.int32([length - 1]), np.int32(length)]
+        counts = np.array([length - 1], np.int32), np.array(length, np.int32)
+        inputs = [*(x.reshape(1, length, -1) for x in values), empty, empty, *counts]
         inputs += [table.reshape(length, -1)[:, form.rotation.columns] for table in tables if form.rotation]
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
