@@ -25,7 +25,7 @@ class Uncacheable(TfquantError):
 
 
 class Cached(NamedTuple):
-    """The graph, and the names of its inputs and outputs by tensor. The names are those of onnxruntime-genai."""
+    """The graph, and the names of its inputs and outputs by tensor. The names are the ones that loops for generating expect."""
 
     graph_def: GraphDef
     inputs: dict[str, str]

@@ -41,7 +41,8 @@ class Rounding:
     @property
     def values(self) -> np.ndarray:
         """The weights on the grid. They are not kept, since they would be one more copy of the model."""
-        return np.asarray(self.grid.round(self.weights))
+        with tf.init_scope():
+            return np.asarray(self.grid.round(self.weights))
 
 
 Marker = Callable[[Rounding, tf.Tensor], tf.Tensor]

@@ -54,7 +54,7 @@ def prune(
 ) -> keras.Model:
     """Returns a float copy of `model` without the channels that matter least. Their readers make up for them.
 
-    >>> small = prune(model, images, recipe="tflite-micro", max_bytes=40_000, max_arena=24_000)
+    >>> small = prune(model, images, recipe=target, max_bytes=40_000, max_arena=24_000)
 
     Args:
         model: A float Functional or Sequential model, or its path. It is left untouched.
