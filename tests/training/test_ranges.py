@@ -143,12 +143,13 @@ def test_a_fixed_range_stays_and_warns_once_unless_compiled(jit_compile, recwarn
     quantized = tfquant.quantize(
         model, X, Recipe.preset("int8").with_rules(Rule(name="head", activation={"update": "fixed"}))
     )
-    scale = quantized.get_layer("head").scale.numpy()
+    output = quantized.operations[-1]
+    scale = output.scale.numpy()
     quantized.compile(keras.optimizers.Adam(0.1), "mse", jit_compile=jit_compile)
     quantized.fit(X, 50 * X[:, :2], epochs=10, verbose=0)
     messages = [str(each.message) for each in recwarn if each.category is TfquantWarning]
     assert [message.split(" clips")[0] for message in messages] == ["head: its fixed range"] * (not jit_compile)
-    assert quantized.get_layer("head").scale.numpy() == scale
+    assert output.scale.numpy() == scale
 
 
 @pytest.mark.parametrize("activation", ["relu", "relu6"])

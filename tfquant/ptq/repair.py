@@ -87,8 +87,8 @@ def choose_repairs(causes: list[Cause], least_sqnr: float, recipe: Recipe, graph
     if left * _WORTH_THE_COST > other_noise:
         costly, left = [], other_noise
 
-    # A twentieth of what is left anyway would not show in the figure.
-    goal_for_cheap = max(goal - left, left / 20)
+    # A fiftieth of what is left anyway is under a tenth of a decibel.
+    goal_for_cheap = max(goal - left, left / 50)
     chosen = [*costly, *_until(cheap, cheap_noise, goal_for_cheap)]
     return sorted(chosen, key=lambda cause: -cause.noise)
 
