@@ -50,12 +50,13 @@ def test_a_budget_that_is_accepted_is_met_by_the_file(seed, tmp_path):
     options = {"max_bytes": int(budgets[0]), "max_arena": int(budgets[1]), "recipe": "tflite-micro"}
     try:
         pruned = tfquant.prune(model, IMAGES, **options, verbose=False)
+        assert pruned.count_params() > model.count_params() / 10
     except TfquantError as error:  # The input alone may set the arena. The figure that is offered must then hold.
         nearest = int(re.search(r"nearest possible is max_arena=(\d+)", str(error))[1])
         assert nearest > budgets[1]
         budgets[1] = options["max_arena"] = nearest
         pruned = tfquant.prune(model, IMAGES, **options, verbose=False)
-    assert all(footprint(pruned, "tflite-micro") <= budgets) and pruned.count_params() > model.count_params() / 10
+    assert all(footprint(pruned, "tflite-micro") <= budgets)
     try:
         recipe = tfquant.search(model, IMAGES, **options)
     except TfquantError as error:

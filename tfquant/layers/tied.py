@@ -48,7 +48,8 @@ class TiedTable(StoredLayer):
 
     def call(self, ids: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         is_rounded = isinstance(self.head, QuantizeWrapper)
-        kernel = self.head.rounded_kernel(training) if is_rounded else tf.convert_to_tensor(self.head.kernel)
+        with _internals.without_autocast():
+            kernel = self.head.rounded_kernel(training) if is_rounded else tf.convert_to_tensor(self.head.kernel)
         ids = ids if ids.dtype in (tf.int32, tf.int64) else tf.cast(ids, tf.int32)
         rows = tf.cast(keras.ops.take(tf.transpose(kernel), ids, axis=0), self.compute_dtype)
         is_idle = (_internals.current_value(self.gain) == 1).all()
