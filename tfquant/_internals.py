@@ -83,7 +83,7 @@ def replace_sublayer(layer: keras.Layer, name: str, new: keras.Layer) -> None:
 
 def without_autocast() -> contextlib.AbstractContextManager:
     """A scope in which variables read in their own type, whatever the calling layer's policy."""
-    from keras.src.backend import AutocastScope
+    from keras.src.backend.common.variables import AutocastScope
 
     return AutocastScope(None)
 

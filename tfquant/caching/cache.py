@@ -25,7 +25,7 @@ class Uncacheable(TfquantError):
 
 
 class Cached(NamedTuple):
-    """The graph, and the names of its inputs and outputs by tensor. The names are the ones that loops for generating expect."""
+    """The graph, and the names of its inputs and outputs by tensor."""
 
     graph_def: GraphDef
     inputs: dict[str, str]

@@ -87,12 +87,18 @@ def _share_equal_weights(model: ir.Model) -> None:
     first: dict[tuple, ir.Value] = {}
     for name, x in list(model.graph.initializers.items()):
         values = array(x)
-        if values.ndim < 2 or x.is_graph_output():
+        if values.ndim < 2 or x.is_graph_output() or _needs_own_copy(x):
             continue
         key = values.dtype, values.shape, hashlib.sha256(values.ravel().view(np.uint8).data).digest()
         if first.setdefault(key, x) is not x:
             x.replace_all_uses_with(first[key])
             del model.graph.initializers[name]
+
+
+def _needs_own_copy(x: ir.Value) -> bool:
+    """onnxruntime gives a MatMul its kernel for groups only if nothing else reads the weights."""
+    products = (reader for node in x.consumers() if node.op_type == DQ for reader in node.successors())
+    return any(product.op_type == "MatMul" for product in products)
 
 
 def _save(model: ir.Model, path: Path) -> Path | None:
