@@ -66,7 +66,7 @@ def test_family(family, preset, tmp_path):
             np.testing.assert_array_equal(actual, reference)
 
     report = tfquant.export(tmp_path / "model.h5", tmp_path / "model.onnx", data)
-    other = inputs_for(model, count=3, length=8)
+    other = inputs_for(model, count=24, length=8)  # A classifier has only three values for each sample.
     feed = other if isinstance(other, dict) else {report.inputs[0]: other}
     results = onnxruntime.InferenceSession(report.path).run(None, feed)
     for reference, actual in zip(outputs_of(quantized, other), results, strict=True):
