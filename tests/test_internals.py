@@ -131,19 +131,6 @@ def test_a_variable_is_read_while_tracing_and_a_schedule_is_found():
     assert seen == [2] and _internals.learning_rate_schedule(optimizer) is schedule
 
 
-def test_a_variable_keeps_its_type_outside_autocast():
-    class Reader(keras.Layer):
-        def build(self, shape):
-            self.value = self.add_weight(shape=())
-
-        def call(self, x):
-            with _internals.without_autocast():
-                own = tf.convert_to_tensor(self.value)
-            return tf.convert_to_tensor(self.value), own
-
-    assert [y.dtype.name for y in Reader(dtype="mixed_float16")(tf.ones(1))] == ["float16", "float32"]
-
-
 def test_a_built_layer_takes_another_sublayer():
     layer, other = keras.layers.TimeDistributed(keras.layers.Dense(2)), keras.layers.Dense(2)
     layer.build((None, 1, 3))

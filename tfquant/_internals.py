@@ -81,13 +81,6 @@ def replace_sublayer(layer: keras.Layer, name: str, new: keras.Layer) -> None:
     object.__setattr__(layer, name, new)
 
 
-def without_autocast() -> contextlib.AbstractContextManager:
-    """A scope in which variables read in their own type, whatever the calling layer's policy."""
-    from keras.src.backend.common.variables import AutocastScope
-
-    return AutocastScope(None)
-
-
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
     """The objects that were passed to Keras's `compile`."""
     return dict(model._compile_config.config)

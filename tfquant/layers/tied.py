@@ -19,8 +19,10 @@ class TiedTable(StoredLayer):
     SmoothQuant may have divided that kernel by a factor for each channel. `gain` undoes that.
     """
 
-    def __init__(self, head: keras.Layer, mask_zero: bool = False, **kwargs: Any) -> None:
-        super().__init__(**{**kwargs, "autocast": False})
+    def __init__(self, head: keras.Layer, mask_zero: bool = False, rows_dtype: str = "float32", **kwargs: Any) -> None:
+        # Under a 16-bit policy, Keras would round the head's scales as they are read.
+        super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
+        self.rows_policy = keras.DTypePolicy(rows_dtype)
         self.head, self.mask_zero = head, mask_zero
         self.supports_masking = mask_zero
 
@@ -48,10 +50,9 @@ class TiedTable(StoredLayer):
 
     def call(self, ids: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         is_rounded = isinstance(self.head, QuantizeWrapper)
-        with _internals.without_autocast():
-            kernel = self.head.rounded_kernel(training) if is_rounded else tf.convert_to_tensor(self.head.kernel)
+        kernel = self.head.rounded_kernel(training) if is_rounded else tf.convert_to_tensor(self.head.kernel)
         ids = ids if ids.dtype in (tf.int32, tf.int64) else tf.cast(ids, tf.int32)
-        rows = tf.cast(keras.ops.take(tf.transpose(kernel), ids, axis=0), self.compute_dtype)
+        rows = tf.cast(keras.ops.take(tf.transpose(kernel), ids, axis=0), self.rows_policy.compute_dtype)
         is_idle = (_internals.current_value(self.gain) == 1).all()
         return rows if is_idle else rows * tf.cast(self.gain, rows.dtype)
 
@@ -59,10 +60,11 @@ class TiedTable(StoredLayer):
         return keras.ops.not_equal(ids, 0) if self.mask_zero else None
 
     def compute_output_spec(self, ids: keras.KerasTensor, **_: Any) -> keras.KerasTensor:
-        return keras.KerasTensor((*ids.shape, self.output_dim), self.compute_dtype)
+        return keras.KerasTensor((*ids.shape, self.output_dim), self.rows_policy.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "head": _internals.serialize_shared(self.head), "mask_zero": self.mask_zero}
+        own = {"mask_zero": self.mask_zero, "rows_dtype": self.rows_policy.compute_dtype}
+        return {**super().get_config(), "head": _internals.serialize_shared(self.head), **own}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "TiedTable":

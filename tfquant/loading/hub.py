@@ -25,8 +25,8 @@ def open_from_hub(name: str) -> keras.Model:
         raise TfquantError(f"{name} needs KerasHub: {summary(error)}. Install tfquant's hub extra.") from error
     try:
         family = type(keras_hub.models.Backbone.from_preset(name, load_weights=False, num_layers=1))
-        tasks = keras_hub.models.CausalLM.__subclasses__()
-        generates = any(task.backbone_cls is family for task in tasks)
+        classes = (each for each in vars(keras_hub.models).values() if isinstance(each, type))
+        generates = any(issubclass(each, keras_hub.models.CausalLM) and each.backbone_cls is family for each in classes)
         model = (keras_hub.models.CausalLM if generates else keras_hub.models.Backbone).from_preset(name)
     except Exception as error:  # KerasHub passes on whatever its downloads and converters raise.
         raise TfquantError(f"KerasHub cannot open {name}: {summary(error)}. Check the name.") from error

@@ -49,7 +49,7 @@ def tie_tables(graph: Graph, ties: dict[Node, Node], recipe: Recipe) -> None:
             graph.note(node.name, f"it is no longer tied to {head.name}, which is rounded otherwise: both train apart")
             continue
         if node.layer not in made:
-            tied = made[node.layer] = TiedTable(head.layer, table.mask_zero, dtype=table.dtype_policy, name=node.name)
+            tied = made[node.layer] = TiedTable(head.layer, table.mask_zero, table.compute_dtype, name=node.name)
             tied.build()
             tied.gain.assign(gain.astype(tied.gain.dtype))
             _internals.set_own_trainable(tied, table.trainable)
