@@ -1,5 +1,7 @@
 """Pretrained models by their name on Hugging Face."""
 
+from typing import Any
+
 import keras
 
 from tfquant.errors import TfquantError, summary
@@ -25,7 +27,7 @@ def open_from_hub(name: str) -> keras.Model:
         raise TfquantError(f"{name} needs KerasHub: {summary(error)}. Install tfquant's hub extra.") from error
     try:
         family = type(keras_hub.models.Backbone.from_preset(name, load_weights=False, num_layers=1))
-        classes = (each for each in vars(keras_hub.models).values() if isinstance(each, type))
+        classes: list[Any] = [each for each in vars(keras_hub.models).values() if isinstance(each, type)]
         generates = any(issubclass(each, keras_hub.models.CausalLM) and each.backbone_cls is family for each in classes)
         model = (keras_hub.models.CausalLM if generates else keras_hub.models.Backbone).from_preset(name)
     except Exception as error:  # KerasHub passes on whatever its downloads and converters raise.
