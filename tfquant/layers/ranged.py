@@ -209,10 +209,14 @@ class RangedLayer(StoredLayer):
 
     def _take_in_gain(self) -> None:
         """Moves the optimizer's last step into the scale, where weight decay cannot undo it."""
-        gain = tf.stop_gradient(self._gain())
-        self.scale.assign(tf.stop_gradient(self._stored_grid().scale))
-        is_whole = self._settings.scale == "power_of_two"
-        self.log_gain.assign(self.log_gain - tf.math.log(gain) if is_whole else tf.zeros_like(gain))
+        if self._settings.scale != "power_of_two":
+            self.scale.assign(tf.stop_gradient(self._stored_grid().scale))
+            self.log_gain.assign(tf.zeros_like(self.scale))
+            return
+        # Not `_gain`, whose sum TensorFlow may reorder, so that it is a hair off a power of two.
+        gain = tf.stop_gradient(nearest_power_of_two(tf.convert_to_tensor(self.log_gain)))
+        self.scale.assign(self.scale * gain)
+        self.log_gain.assign(self.log_gain - tf.math.log(gain))
 
     def _track(self, x: tf.Tensor, site: int, later_rate: float) -> None:
         """Moves the range towards this batch's: the mean of the first batches, then a moving average."""
