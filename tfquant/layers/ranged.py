@@ -23,6 +23,14 @@ from tfquant.recipe import Precision
 _LARGEST_STEP = 0.1
 
 
+class _Within(keras.constraints.Constraint):
+    def __init__(self, limit: float) -> None:
+        self.limit = limit
+
+    def __call__(self, value: tf.Tensor) -> tf.Tensor:
+        return tf.clip_by_value(value, -self.limit, self.limit)
+
+
 class RangedLayer(StoredLayer):
     """The base of `Quantizer`, which sets the attributes below.
 
@@ -166,7 +174,7 @@ class RangedLayer(StoredLayer):
             # A power of two keeps up to half an octave here, from which it will make a whole one.
             limit = _LARGEST_STEP + (math.log(2) / 2 if self._settings.scale == "power_of_two" else 0)
             self.log_gain = self.add_weight(name="log_gain", shape=shape, initializer="zeros")
-            self.log_gain.constraint = lambda value: tf.clip_by_value(value, -limit, limit)
+            self.log_gain.constraint = _Within(limit)
 
     def _steps_so_far(self) -> float:
         """A number even while tracing, so that a calibrated model's graph holds nothing of the warm-up."""
