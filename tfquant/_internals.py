@@ -357,7 +357,7 @@ def saved_bytes(model: keras.Model, as_h5: bool) -> memoryview:
 
 def current_value(variable: keras.Variable) -> np.ndarray:
     """What a variable holds now, even while a function is being traced or a scope stands in for it."""
-    with tf.init_scope():
+    with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
         return variable._value.numpy()
 
 

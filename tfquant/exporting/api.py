@@ -247,7 +247,7 @@ def _check_exportable(model: keras.Model) -> None:
             "Pass data to quantize, or call tfquant.calibrate or fit first."
         )
     for variable in model.weights:
-        values = np.asarray(tf.cast(variable, tf.float32) if "float" in variable.dtype else 0)
+        values = np.asarray(tf.convert_to_tensor(variable) if "float" in variable.dtype else 0, np.float32)
         if np.isnan(values).any() or (variable.trainable and np.isinf(values).any()):  # A fixed mask may hold -inf.
             raise TfquantError(
                 f"{variable.path} holds NaN or infinity, so the model has diverged. "

@@ -42,7 +42,7 @@ class Rounding:
     def values(self) -> np.ndarray:
         """The weights on the grid. They are not kept, since they would be one more copy of the model."""
         with tf.init_scope():
-            return np.asarray(self.grid.round(self.weights))
+            return self.grid.rounded(self.weights)
 
 
 Marker = Callable[[Rounding, tf.Tensor], tf.Tensor]
@@ -88,18 +88,19 @@ class Source:
     def roundings(self) -> dict[tuple[Node, Quantizer], Rounding]:
         """Found by running one sample, since a bias's grid only exists during a call."""
         found = {}
+        self._rounded = RoundedWeights()  # Every weight must pass by here, and `run` need not round it again.
 
         def note(node: Node, quantizer: Quantizer, x: tf.Tensor, grid: Grid, site: int) -> tf.Tensor:
-            rounded, is_constant = grid.round(x), quantizer.role != "activation"
+            is_constant = quantizer.role != "activation"
             scale, zero_point = (None if part is None else np.asarray(part) for part in (grid.scale, grid.zero_point))
             layer = quantizer.sources[site][0] if quantizer.sources else node.name
             grid = grid._replace(scale=scale, zero_point=zero_point)
             found[node, quantizer] = Rounding(layer, node, quantizer, grid, x if is_constant else None)
-            return rounded
+            return tf.convert_to_tensor(grid.rounded(x)) if tf.executing_eagerly() else grid.round(x)
 
         def run(node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
             with intercept(functools.partial(note, node)):
-                return node.run(args, kwargs)
+                return self._rounded.run(node, args, kwargs)
 
         rows = [x[: spec.shape[0] or 1] for x, spec in zip(self.sample, self.graph.flat_inputs, strict=True)]
         with self._scope:
@@ -143,11 +144,12 @@ class Source:
             # Converters keep scopes in their names, and a number survives where a Keras name is mangled.
             with tf.name_scope(f"tfq{numbers[node]}_"), intercept(marked):
                 if isinstance(node.layer, QuantizeWrapper):
-                    with tf.init_scope():
-                        kernels, bias = node.layer.folded_weights()
+                    kernels, bias = self._folded_weights(node)
                     kernels = list(map(marked, node.layer.weight_quantizers, kernels))
                     bias = marked(node.layer.bias_quantizer, bias)
                     kwargs = {**kwargs, "deployed": lambda: (kernels, bias)}
+                elif rounding := roundings.get((node, node.layer)):
+                    kwargs = {**kwargs, "deployed": lambda: rounding.grid}
                 if (outputs := stand_in and stand_in(node, args)) is None:
                     outputs = node.run(args, kwargs)
                 if remark and not isinstance(node.layer, Quantizer):
@@ -180,6 +182,15 @@ class Source:
                     "cannot. Pass the noise as an input, or export to .onnx."
                 )
         return outputs
+
+    def _folded_weights(self, node: Node) -> tuple[list[tf.Tensor], tf.Tensor | None]:
+        """A wrapper's. If all of them are rounded, `roundings` has them already."""
+        known = [self.roundings.get((node, each)) for each in (*node.layer.weight_quantizers, node.layer.bias_quantizer)]
+        if all(known):
+            *kernels, bias = (rounding.weights for rounding in filter(None, known))
+            return kernels, bias
+        with tf.init_scope():
+            return node.layer.folded_weights()
 
     def layer_of(self, *operation_names: str) -> str | None:
         """The Keras layer that an operation of `call`'s graph came from, by its or its tensors' names."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.graph.graph import Graph, Note
@@ -92,7 +93,7 @@ def fingerprint_of(model: keras.Model) -> int:
     layers = _internals.flat_layers(functional) if functional else [model]
     variables = {id(variable): variable for layer in layers for variable in layer.weights}
     return sum(
-        zlib.crc32(np.ascontiguousarray(variable.numpy()).ravel().view(np.uint8).data)
+        zlib.crc32(np.ascontiguousarray(tf.convert_to_tensor(variable)).ravel().view(np.uint8).data)
         for variable in variables.values()
     )
 

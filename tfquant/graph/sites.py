@@ -58,8 +58,8 @@ def untrained_nodes(graph: Graph) -> set[Node]:
 
 def is_untrained(layer: keras.Layer) -> bool | None:
     """None if the layer gives no sign either way."""
-    vectors = [variable.numpy() for variable in layer.weights if variable.ndim == 1]
-    return all(np.isin(vector, (0, 1)).all() for vector in vectors) if vectors else None
+    vectors = [variable for variable in layer.weights if variable.ndim == 1]
+    return all(np.isin(vector.numpy(), (0, 1)).all() for vector in vectors) if vectors else None
 
 
 def inner_sites(node: Node, site: Site) -> dict[str, Site]:

@@ -1,13 +1,14 @@
 """A grid: the values that one tensor may take, `scale * (q - zero_point)`."""
 
 import math
-from typing import Literal, NamedTuple, TypeAlias
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import DTypeLike
 
-from tfquant.formats import Block, Format
+from tfquant.formats import Block, Format, Integer
 from tfquant.formats.fake import round_to_grid
 from tfquant.formats.rounding import power_of_two
 from tfquant.formats.shapes import BlockShape, expand_blocks, is_grouped
@@ -18,6 +19,16 @@ _SMALLEST_SCALE = 2.0**-40
 
 Values: TypeAlias = tf.types.experimental.TensorLike
 """A tensor, an array or a number."""
+
+# NumPy's names for TensorFlow's functions. On a few values, an eager operation takes fifty times as long as NumPy's.
+_TENSORFLOW = SimpleNamespace(
+    minimum=tf.minimum,
+    maximum=tf.maximum,
+    where=tf.where,
+    rint=tf.math.rint,
+    clip=tf.clip_by_value,
+    float32=lambda x: tf.cast(x, tf.float32),
+)
 
 
 class Grid(NamedTuple):
@@ -61,6 +72,19 @@ class Grid(NamedTuple):
             return self.scaler.round(x, rounding)
         return round_to_grid(x, self.format, rounding, *self.expanded(x)[2:4])
 
+    def rounded(self, x: Values) -> np.ndarray:
+        """`round`, as an array. It is the same bit for bit, and for plain integers several times quicker."""
+        if self.scaler or self.is_grouped or self.rounding != "nearest_even" or not isinstance(self.format, Integer):
+            return np.asarray(self.round(x))
+        offset = np.asarray(0 if self.zero_point is None else self.zero_point, np.float32)
+        scale = np.asarray(1 if self.scale is None else self.scale, np.float32)
+        with np.errstate(over="ignore", invalid="ignore"):
+            steps = np.asarray(np.asarray(x, np.float32) / scale)
+            np.rint(steps, out=steps)
+            steps.clip(np.float32(self.format.min) - offset, np.float32(self.format.max) - offset, out=steps)
+            steps *= scale
+        return steps
+
     def integers(self, rounded: Values, dtype: DTypeLike = np.int64) -> np.ndarray:
         """The whole numbers that stand for values already on the grid."""
         scale, zero_point = self.expanded(rounded)[2:4]
@@ -76,23 +100,26 @@ class Grid(NamedTuple):
         return (self.format.min - offset) * self.scale, (self.format.max - offset) * self.scale
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def grid_for_range(precision: Precision, low: Values, high: Values) -> Grid:
-    """The finest grid that covers `low` to `high` and holds zero exactly."""
+    """The finest grid that covers `low` to `high` and holds zero exactly. Tensors give tensors, and arrays arrays."""
+    ops: Any = _TENSORFLOW if tf.is_tensor(low) or tf.is_tensor(high) else np
     format = precision.format
-    low, high = tf.minimum(tf.cast(low, tf.float32), 0.0), tf.maximum(tf.cast(high, tf.float32), 0.0)
+    zero, one, least, most = np.array([0, 1, format.min, format.max], np.float32)
+    low, high = ops.minimum(ops.float32(low), zero), ops.maximum(ops.float32(high), zero)
     # A tensor of zeros fits any grid; a unit range keeps the biases derived from it sensible.
-    high = tf.where(high > low, high, 1.0)
+    high = ops.where(high > low, high, one)
     if precision.zero_point:
-        scale = (high - low) / (format.max - format.min)
+        scale = (high - low) / (most - least)
     else:
-        scale = tf.maximum(high / format.max, low / format.min) if format.min else high / format.max
-    scale = tf.maximum(scale, _SMALLEST_SCALE)
+        scale = ops.maximum(high / most, low / least) if least else high / most
+    scale = ops.maximum(scale, np.float32(_SMALLEST_SCALE))
     if precision.scale == "power_of_two":
         # The margin keeps an exact power of two from rounding up.
-        scale = power_of_two(tf.math.ceil(tf.math.log(scale) / math.log(2) - 1e-5))
+        scale = ops.float32(power_of_two(tf.math.ceil(tf.math.log(scale) / math.log(2) - 1e-5)))
     if not precision.zero_point:
         return Grid(format, precision.rounding, scale)
-    zero_point = tf.clip_by_value(tf.math.rint(format.min - low / scale), format.min, format.max)
+    zero_point = ops.clip(ops.rint(-low / scale + least), least, most)
     return Grid(format, precision.rounding, scale, zero_point)
 
 

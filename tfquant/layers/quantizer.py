@@ -89,7 +89,9 @@ class Quantizer(RangedLayer):
         if self.precision:
             self.block = self.precision.block_shape(input_shape, self.axes)
         if self.has_range:
-            self._add_range(input_shape)
+            # TensorFlow makes and keeps a kernel for each new name of a variable. Keras's paths stay as they are.
+            with tf.name_scope("quantizer/"):
+                self._add_range(input_shape)
 
     def grid(self) -> Grid:
         """The grid as it stands. A learned scale carries its gradient."""
@@ -104,25 +106,35 @@ class Quantizer(RangedLayer):
             return Grid(precision.format, precision.rounding, source="derived" if precision.is_integer else "none")
         return self._stored_grid()
 
-    def call(self, x: tf.Tensor, training: bool | None = None, return_scale: bool = False, site: int = 0) -> Any:
-        """With `return_scale`, also returns the scale, from which the next layer derives its bias's."""
-        y, scale = self.apply(tf.cast(x, tf.float32), training, site=site)
+    def call(
+        self,
+        x: tf.Tensor,
+        training: bool | None = None,
+        return_scale: bool = False,
+        site: int = 0,
+        deployed: Callable[[], Grid] | None = None,
+    ) -> Any:
+        """With `return_scale`, also returns the scale, from which the next layer derives its bias's.
+
+        `deployed` gives the result of `grid`, to a caller that has it already.
+        """
+        y, scale = self.apply(tf.cast(x, tf.float32), training, site=site, grid=deployed() if deployed else None)
         y = tf.cast(y, x.dtype)
         # Keras's cross-entropies prefer the logits, in `evaluate` too.
         _internals.set_logits(y, _internals.logits_of(x))
         return (y, scale) if return_scale else y
 
     def apply(
-        self, x: tf.Tensor, training: bool | None, *, site: int = 0, scale: Values = None, min_scale: Values = None
+        self, x: tf.Tensor, training: bool | None, *, site: int = 0, grid: Grid | None = None, min_scale: Values = None
     ) -> tuple[tf.Tensor, tf.Tensor | None]:
-        """Quantizes float32 values. Returns them and the scale, which is `scale` if given and at least `min_scale`."""
+        """Rounds float32 values to `grid` or its own. Returns them and the scale, which is at least `min_scale`."""
         fused = bool(training) and _is_worth_fusing(x)
         x = x if self._rounding_activates else self.activate(x)
-        y, grid = x, None
+        y = x
         if self.precision:
             if training and self.has_range:
                 self._prepare_step(tf.stop_gradient(x), site)
-            grid = self.grid() if scale is None else self.grid()._replace(scale=scale)
+            grid = grid or self.grid()
             if min_scale is not None:
                 grid = grid._replace(scale=with_gradient_of(grid.scale, tf.maximum(grid.scale, min_scale)))
             y = self._round(x, grid, training, site, fused)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfquant import _internals
@@ -68,15 +69,18 @@ class RangedLayer(StoredLayer):
 
     def set_grid(self, scale: Values, zero_point: Values = None) -> None:
         """Makes this the calibrated grid, from which training starts."""
-        scale = tf.broadcast_to(tf.cast(scale, tf.float32), self.scale.shape)
+        zeros = np.zeros(self.scale.shape, np.float32)
+        scale = zeros + np.asarray(scale, np.float32)
+        has_zero_point = self.zero_point is not None and zero_point is not None
+        zero_point = zeros + np.asarray(zero_point, np.float32) if has_zero_point else zeros
         self.scale.assign(scale)
         self.steps.assign(WARMUP_STEPS)
         if self.zero_point is not None:
-            self.zero_point.assign(tf.zeros_like(scale) + tf.cast(0 if zero_point is None else zero_point, tf.float32))
+            self.zero_point.assign(zero_point)
         if self.update == "learned":
-            self.log_gain.assign(tf.zeros_like(scale))
+            self.log_gain.assign(zeros)
         for variable in self.extremes:
-            variable.assign(tf.stack(self._stored_grid()._replace(scale=scale).ends()))
+            variable.assign(np.stack(Grid(self._settings.format, self._settings.rounding, scale, zero_point).ends()))
 
     def set_empty(self) -> None:
         """For a tensor that was all zero, which any grid holds. The first batches of training will set its range."""
@@ -161,19 +165,19 @@ class RangedLayer(StoredLayer):
         shape = count_blocks(input_shape, self.block)
         unit = keras.initializers.Constant(1 / self._settings.format.max)
         self.scale = self.add_weight(name="scale", shape=shape, initializer=unit, trainable=False)
-        self.steps = self.add_weight(name="steps", shape=(), initializer="zeros", trainable=False)
+        self.steps = self.add_weight(name="steps", shape=(), initializer=np.zeros, trainable=False)
         if self._settings.zero_point:
-            self.zero_point = self.add_weight(name="zero_point", shape=shape, initializer="zeros", trainable=False)
+            self.zero_point = self.add_weight(name="zero_point", shape=shape, initializer=np.zeros, trainable=False)
         sites = range(len(self.sources) or 1) if self.has_extremes else ()
         self.extremes = [
-            self.add_weight(name=f"range_{site}", shape=(2, *shape), initializer="zeros", trainable=False)
+            self.add_weight(name=f"range_{site}", shape=(2, *shape), initializer=np.zeros, trainable=False)
             for site in sites
         ]
         if self.update == "learned":
             # A factor on the scale, as a logarithm: one learning rate then suits every tensor.
             # A power of two keeps up to half an octave here, from which it will make a whole one.
             limit = _LARGEST_STEP + (math.log(2) / 2 if self._settings.scale == "power_of_two" else 0)
-            self.log_gain = self.add_weight(name="log_gain", shape=shape, initializer="zeros")
+            self.log_gain = self.add_weight(name="log_gain", shape=shape, initializer=np.zeros)
             self.log_gain.constraint = _Within(limit)
 
     def _steps_so_far(self) -> float:
@@ -302,4 +306,6 @@ class RangedLayer(StoredLayer):
 
 def with_gradient_of(x: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     """`value`, with the gradient going to `x`."""
+    if not _internals.may_need_gradient():
+        return value
     return tf.stop_gradient(value) + (x - tf.stop_gradient(x))

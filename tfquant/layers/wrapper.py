@@ -185,10 +185,11 @@ class QuantizeWrapper(StoredLayer):
             return self._round_weights(values, training)[0], bias
         values, weight_scale = self._round_weights(values, training, bias / input_scale if derived else None)
         if self.bias_quantizer:
-            scale = None
+            grid = None
             if derived:
                 scale = input_scale * (tf.reshape(weight_scale, [-1]) if weight_scale.shape.rank else weight_scale)
-            bias = self.bias_quantizer.apply(bias, training, scale=scale)[0]
+                grid = self.bias_quantizer.grid()._replace(scale=scale)
+            bias = self.bias_quantizer.apply(bias, training, grid=grid)[0]
         return values, bias
 
     def rounded_kernel(self, training: bool | None) -> tf.Tensor:

@@ -61,11 +61,13 @@ def _search(cost: Cost, low: float, high: float, precision: Precision) -> tuple[
 def _squared_error(histogram: Histogram, precision: Precision) -> Cost:
     values, counts = histogram.points()
     # Sampling may have missed the extremes.
-    values, counts = np.append(values, [histogram.min, histogram.max]).astype(np.float32), np.append(counts, [1, 1])
+    values = np.append(values, [histogram.min, histogram.max]).astype(np.float32)
+    counts = np.append(counts, [1, 1]).astype(np.float32)
 
     def cost(lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
-        rounded = grid_for_range(precision, lows[:, None], highs[:, None]).round(values).numpy()
-        return np.square(rounded - values) @ counts
+        errors = grid_for_range(precision, lows[:, None], highs[:, None]).rounded(values)
+        errors -= values
+        return np.square(errors, out=errors) @ counts
 
     return cost
 
@@ -74,7 +76,7 @@ def _softmax_error(logits: np.ndarray, precision: Precision) -> Cost:
     exact = scipy.special.softmax(logits, -1)
 
     def cost(lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
-        rounded = grid_for_range(precision, lows[:, None, None], highs[:, None, None]).round(logits).numpy()
+        rounded = grid_for_range(precision, lows[:, None, None], highs[:, None, None]).rounded(logits)
         return np.square(scipy.special.softmax(rounded, -1) - exact).sum((1, 2))
 
     return cost
@@ -104,7 +106,7 @@ def _divergence(histogram: Histogram, precision: Precision) -> Cost:
 
     def cost(lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
         grids = grid_for_range(precision, lows[:, None], highs[:, None])
-        ends = grids.round([-np.inf, np.inf]).numpy()
-        return np.array(list(map(divergence, ends[:, 0], ends[:, 1], grids.round(centers).numpy())))
+        ends = grids.rounded([-np.inf, np.inf])
+        return np.array(list(map(divergence, ends[:, 0], ends[:, 1], grids.rounded(centers))))
 
     return cost

@@ -105,7 +105,7 @@ def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe)
             targets += rounded
         del solution
     else:
-        rounded = grid.round(kernel).numpy()
+        rounded = grid.rounded(kernel)
     if corrects:
         shift_outputs(wrapper, (moments.mean[:, None] @ as_matrices(layer, kernel - rounded)).ravel())
     del rounded  # Assigning makes a copy.
@@ -172,7 +172,7 @@ def _round_bias_first(wrapper: QuantizeWrapper, moments: Moments) -> None:
     """A bias of few bits cannot take up the kernel's error. So the kernel takes up the bias's, by the inputs' mean."""
     _calibrate_bias(wrapper)
     (kernel,), bias = wrapper.folded_weights()
-    error = np.asarray(bias - wrapper.bias_quantizer.grid().round(bias))  # type: ignore[union-attr]
+    error = np.asarray(bias) - wrapper.bias_quantizer.grid().rounded(bias)  # type: ignore[union-attr]
     # The least-squares fit of a constant 1 by the inputs, through their covariance (Sherman and Morrison).
     pairs = zip(moments.second(centered=True), moments.blocks, strict=True)
     parts = [
@@ -186,7 +186,7 @@ def _round_bias_first(wrapper: QuantizeWrapper, moments: Moments) -> None:
 
 
 def _calibrate_bias(wrapper: QuantizeWrapper) -> None:
-    if wrapper.bias_quantizer:
+    if wrapper.bias_quantizer and wrapper.bias_quantizer.has_range:
         _calibrate(wrapper.bias_quantizer, np.asarray(wrapper.folded_weights()[1]))
 
 
@@ -219,8 +219,8 @@ def _candidates(quantizer: Quantizer, values: Values, shares: np.ndarray = _SHAR
     shares = _POWERS_OF_TWO if precision.scale == "power_of_two" else shares
     shares = (shares if _may_clip(precision) else shares[:1]).reshape(-1, *[1] * np.ndim(low))
     grid = grid_for_range(precision, np.asarray(low) * shares, np.asarray(high) * shares)._replace(block=block)
-    zero_points = [None] * len(shares) if grid.zero_point is None else grid.zero_point.numpy()
-    return [grid._replace(scale=s, zero_point=z) for s, z in zip(grid.scale.numpy(), zero_points, strict=True)]
+    zero_points = [None] * len(shares) if grid.zero_point is None else grid.zero_point
+    return [grid._replace(scale=s, zero_point=z) for s, z in zip(grid.scale, zero_points, strict=True)]
 
 
 def _may_clip(precision: Precision) -> bool:
