@@ -92,11 +92,10 @@ class Source:
 
         def note(node: Node, quantizer: Quantizer, x: tf.Tensor, grid: Grid, site: int) -> tf.Tensor:
             is_constant = quantizer.role != "activation"
-            scale, zero_point = (None if part is None else np.asarray(part) for part in (grid.scale, grid.zero_point))
             layer = quantizer.sources[site][0] if quantizer.sources else node.name
-            grid = grid._replace(scale=scale, zero_point=zero_point)
+            grid = grid.as_arrays()
             found[node, quantizer] = Rounding(layer, node, quantizer, grid, x if is_constant else None)
-            return tf.convert_to_tensor(grid.rounded(x)) if tf.executing_eagerly() else grid.round(x)
+            return tf.convert_to_tensor(grid.rounded(x))
 
         def run(node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
             with intercept(functools.partial(note, node)):
@@ -185,7 +184,9 @@ class Source:
 
     def _folded_weights(self, node: Node) -> tuple[list[tf.Tensor], tf.Tensor | None]:
         """A wrapper's. If all of them are rounded, `roundings` has them already."""
-        known = [self.roundings.get((node, each)) for each in (*node.layer.weight_quantizers, node.layer.bias_quantizer)]
+        known = [
+            self.roundings.get((node, each)) for each in (*node.layer.weight_quantizers, node.layer.bias_quantizer)
+        ]
         if all(known):
             *kernels, bias = (rounding.weights for rounding in filter(None, known))
             return kernels, bias

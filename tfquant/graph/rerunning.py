@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfquant import _internals
+from tfquant.formats import Integer
 from tfquant.graph import Node
 from tfquant.layers import Grid, Quantizer, QuantizeWrapper
 from tfquant.layers.quantizer import Interceptor
@@ -55,17 +56,10 @@ class Rerunner:
 
 def round_activation(quantizer: Quantizer, x: tf.Tensor, grid: Grid, site: int) -> tf.Tensor:
     """What the quantizer returns at inference. TensorFlow would allocate a new tensor for each of the four steps."""
-    precision = quantizer.precision
-    if (
-        not (precision and precision.is_integer and precision.rounding == "nearest_even")
-        or x.shape.num_elements() < _PIECE
-    ):
+    if not (quantizer.has_range and isinstance(grid.format, Integer)) or grid.block:
         return grid.round(quantizer.activate(x))
-    scale, values = np.float32(grid.scale), np.asarray(x).ravel()
-    low, high = np.rint(np.float32(quantizer.activate(tf.stack(grid.ends()))) / scale)
-    rounded = np.empty_like(values)
+    values = np.asarray(x if quantizer.rounding_activates else quantizer.activate(x)).ravel()
+    rounded, grid = np.empty_like(values), grid.as_arrays()
     for start in range(0, len(values), _PIECE):
-        piece = np.divide(values[start : start + _PIECE], scale, out=rounded[start : start + _PIECE])
-        np.rint(piece, out=piece).clip(low, high, out=piece)
-        piece *= scale
+        rounded[start : start + _PIECE] = grid.rounded(values[start : start + _PIECE])
     return tf.convert_to_tensor(rounded.reshape(x.shape))

@@ -65,6 +65,11 @@ class Grid(NamedTuple):
         scale, zero_point = (x if x is None else expand_blocks(x, self.block, like) for x in self[2:4])
         return self._replace(scale=scale, zero_point=zero_point, block=())
 
+    def as_arrays(self) -> "Grid":
+        """With its scale and zero point in NumPy."""
+        scale, zero_point = (x if x is None else np.asarray(x) for x in self[2:4])
+        return self._replace(scale=scale, zero_point=zero_point)
+
     def round(self, x: Values) -> tf.Tensor:
         """The grid's values for `x`, with no gradient. Stochastic rounding is taken as rounding to nearest."""
         x, rounding = tf.cast(x, tf.float32), "nearest_even" if self.rounding == "stochastic" else self.rounding

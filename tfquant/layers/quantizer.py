@@ -129,7 +129,7 @@ class Quantizer(RangedLayer):
     ) -> tuple[tf.Tensor, tf.Tensor | None]:
         """Rounds float32 values to `grid` or its own. Returns them and the scale, which is at least `min_scale`."""
         fused = bool(training) and _is_worth_fusing(x)
-        x = x if self._rounding_activates else self.activate(x)
+        x = x if self.rounding_activates else self.activate(x)
         y = x
         if self.precision:
             if training and self.has_range:

@@ -145,13 +145,13 @@ class RangedLayer(StoredLayer):
         return self.precision
 
     @property
-    def _rounding_activates(self) -> bool:
+    def rounding_activates(self) -> bool:
         return self.has_range and self._settings.absorbs(self.activation)
 
     @property
     def _gradient_passes(self) -> str:
         """See `straight_through`."""
-        if self.role == "activation" and self._rounding_activates:
+        if self.role == "activation" and self.rounding_activates:
             return "relu"
         if self.role == "activation":
             # A clipped value, such as a low logit, would be stuck. With fewer bits clipping is meant, and this harms.
@@ -189,7 +189,7 @@ class RangedLayer(StoredLayer):
         scale = tf.convert_to_tensor(self.scale)
         if self.update == "learned":
             scale *= self._gain()
-        if self.activation == "relu6" and self._rounding_activates:
+        if self.activation == "relu6" and self.rounding_activates:
             scale = with_gradient_of(scale, tf.minimum(scale, 6 / (precision.format.max - precision.format.min)))
         zero_point = tf.convert_to_tensor(self.zero_point) if precision.zero_point else None
         return Grid(precision.format, precision.rounding, scale, zero_point, self.block)
@@ -262,7 +262,7 @@ class RangedLayer(StoredLayer):
             values = tf.convert_to_tensor(upstream), tf.stop_gradient(x), tf.stop_gradient(y)
             if self.role == "activation":
                 measure = fuse(updating.pressure_on) if fused else updating.pressure_on
-                sums = measure(*values, low, high, self._rounding_activates)
+                sums = measure(*values, low, high, self.rounding_activates)
                 if widens:
                     self._widen(over_replicas(sums))
                 for_logarithm = sums[Pressure._fields.index("for_logarithm")]

@@ -129,11 +129,7 @@ class QuantizeWrapper(StoredLayer):
 
     def folded_weights(self) -> tuple[list[tf.Tensor], tf.Tensor | None]:
         """The float weights and bias as they are deployed, which is with the batch norm folded in."""
-        values = [tf.cast(value, tf.float32) for value in values_of(self.layer)]
-        # A zero gets no gradient, so it stays one, and no mask has to be stored.
-        are_sparse = np.broadcast_to(self.keep_zeros, len(values))
-        values = [tf.where(x != 0, x, 0.0) if is_sparse else x for x, is_sparse in zip(values, are_sparse, strict=True)]
-        variable = bias_of(self.layer)
+        values, variable = self._float_weights(), bias_of(self.layer)
         bias = None if variable is None else tf.cast(variable, tf.float32)
         if self.norm is None:
             return values, bias
@@ -141,9 +137,21 @@ class QuantizeWrapper(StoredLayer):
         bias = ((0.0 if bias is None else bias) - self.norm.moving_mean) * tf.reshape(factor, [-1])
         return [values[0] * factor], bias + self.norm.beta if self.norm.center else bias
 
+    def folded_kernels(self) -> list[tf.Tensor]:
+        """`folded_weights` without the bias."""
+        values = self._float_weights()
+        return [values[0] * self.fold_factor()] if self.norm else values
+
+    def _float_weights(self) -> list[tf.Tensor]:
+        values = [tf.cast(value, tf.float32) for value in values_of(self.layer)]
+        # A zero gets no gradient, so it stays one, and no mask has to be stored.
+        are_sparse = np.broadcast_to(self.keep_zeros, len(values))
+        return [tf.where(x != 0, x, 0.0) if is_sparse else x for x, is_sparse in zip(values, are_sparse, strict=True)]
+
     def ranged_weights(self) -> list[tuple[Quantizer, tf.Tensor]]:
         """Each quantizer that has a stored range, with the values that it rounds."""
-        values, bias = self.folded_weights()
+        has_ranged_bias = self.bias_quantizer and self.bias_quantizer.has_range
+        values, bias = self.folded_weights() if has_ranged_bias else (self.folded_kernels(), None)
         pairs = zip([*self.weight_quantizers, self.bias_quantizer], [*values, bias], strict=True)
         return [(quantizer, value) for quantizer, value in pairs if quantizer and quantizer.has_range]
 
@@ -194,7 +202,7 @@ class QuantizeWrapper(StoredLayer):
 
     def rounded_kernel(self, training: bool | None) -> tf.Tensor:
         """The first of `quantized_weights`, for a layer that shares it."""
-        return self._round_weights(self.folded_weights()[0], training)[0][0]
+        return self._round_weights(self.folded_kernels(), training)[0][0]
 
     def _round_weights(
         self, values: list[tf.Tensor], training: bool | None, scaled_bias: tf.Tensor | None = None

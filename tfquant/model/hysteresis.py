@@ -48,7 +48,7 @@ def has_few_bits(layer: keras.Layer) -> bool:
 def _levels(wrapper: QuantizeWrapper) -> list[tf.Tensor]:
     """How many steps from zero each weight is rounded to."""
     levels = []
-    for quantizer, values in zip(wrapper.weight_quantizers, wrapper.folded_weights()[0], strict=True):
+    for quantizer, values in zip(wrapper.weight_quantizers, wrapper.folded_kernels(), strict=True):
         grid = quantizer.grid().expanded(values)
         levels.append(tf.math.rint(grid.round(values) / grid.scale))
     return levels

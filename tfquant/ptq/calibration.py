@@ -23,7 +23,7 @@ from tfquant.ptq.clipping import choose_grid
 from tfquant.ptq.histogram import Histogram
 from tfquant.ptq.moments import Moments
 from tfquant.ptq.outliers import Outliers
-from tfquant.ptq.threads import one_blas_thread
+from tfquant.ptq.threads import in_background, one_blas_thread
 from tfquant.registry import activation_of
 from tfquant.streaming.carry import Carry
 
@@ -55,8 +55,11 @@ def calibrate_activations(
 
     def observe(quantizer: Quantizer, x: tf.Tensor, grid: Grid, site: int) -> tf.Tensor:
         x = quantizer.activate(x)
-        if quantizer.role != "activation" or grid.scale is None:
-            return x
+        if quantizer.role == "activation" and grid.scale is not None:
+            later(count, quantizer, np.asarray(x), site)
+        return x
+
+    def count(quantizer: Quantizer, x: np.ndarray, site: int) -> None:
         try:
             outliers.add(tensor_name(quantizer, site), histograms[quantizer].add(x), quantizer)
             if len(quantizer.sources) > 1:
@@ -68,11 +71,10 @@ def calibrate_activations(
             ) from None
         if quantizer in logits and (room := _LOGIT_VALUES - sum(rows.size for rows in logits[quantizer])) > 0:
             logits[quantizer].append(np.reshape(x, (-1, x.shape[-1]))[: room // x.shape[-1] + 1].copy())
-        return x
 
     def run(node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
         if node.layer in moments:
-            moments[node.layer].add(args[0])
+            later(moments[node.layer].add, args[0])
         observer.add(node, args[0])
         return rerun(node, args, kwargs)
 
@@ -87,10 +89,12 @@ def calibrate_activations(
     if not (has_stored_scales or has_inner_ranges or moments):  # There is nothing to see.
         return {}
     step = Carry(functools.partial(graph.run, runner=run))
-    for batch in progress(in_parts(graph, batches), "Calibrating"):
-        outliers.next_batch(batch.size)
-        with intercept(observe):
-            step(batch.inputs)
+    # NumPy takes the statistics while Python is busy with the next layer.
+    with in_background() as later:
+        for batch in progress(in_parts(graph, batches), "Calibrating"):
+            later(outliers.next_batch, batch.size)
+            with intercept(observe):
+                step(batch.inputs)
 
     statistics = {}
     for quantizer, histogram in histograms.items():

@@ -39,7 +39,7 @@ class Consumer:
 
     def __init__(self, wrapper: QuantizeWrapper, channels: int) -> None:
         self.wrapper = wrapper
-        matrices = as_matrices(wrapper.layer, np.asarray(wrapper.folded_weights()[0][0]))
+        matrices = as_matrices(wrapper.layer, np.asarray(wrapper.folded_kernels()[0]))
         # As (groups, channels of a group, kernel positions, outputs).
         weights = matrices.reshape(len(matrices), channels // len(matrices), -1, matrices.shape[-1])
         self._shape, self._tops = (
@@ -122,7 +122,7 @@ def _equalize_pair(graph: Graph, first: Node, between: list[Node], second: Node,
     peak = np.minimum(peak, 6) if "relu6" in activations else peak
     if not peak.max() > 0 or not np.isfinite(channels.energy).all():
         return
-    producer = as_matrices(first.layer.layer, first.layer.folded_weights()[0][0].numpy())
+    producer = as_matrices(first.layer.layer, first.layer.folded_kernels()[0].numpy())
     produced, consumer = np.abs(producer).max(1).ravel(), Consumer(second.layer, len(peak))
     energy = np.minimum(channels.energy, peak**2 / 4)
     rounders = [node.layer.precision for node in between if isinstance(node.layer, Quantizer)]

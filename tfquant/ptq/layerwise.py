@@ -116,7 +116,7 @@ def _other_term(node: Node, followers: Mapping[Node, Node]) -> Tensor | None:
 
 def _refit(wrapper: QuantizeWrapper, moments: Moments, parts: list[Part], corrects: bool) -> None:
     """A weight that is zero stays so."""
-    kernel = as_matrices(wrapper.layer, wrapper.folded_weights()[0][0].numpy())
+    kernel = as_matrices(wrapper.layer, wrapper.folded_kernels()[0].numpy())
     change, shift = refit(moments, kernel, parts, centered=corrects)
     assign_folded_kernel(wrapper, as_kernel(wrapper.layer, kernel + change * (kernel != 0)))
     if corrects:

@@ -34,7 +34,7 @@ FEW_BITS = 7
 
 def calibrate_weights(wrapper: QuantizeWrapper) -> None:
     """Sets the wrapper's scales from its weights alone."""
-    values, _ = wrapper.folded_weights()
+    values = wrapper.folded_kernels()
     for quantizer, value in zip(wrapper.weight_quantizers, values, strict=True):
         _calibrate(quantizer, value.numpy())
     _calibrate_bias(wrapper)
@@ -48,7 +48,7 @@ def optimize_weights(wrapper: QuantizeWrapper, moments: Moments, recipe: Recipe)
     release_memory(wrapper.count_params())
     if recipe.compensate and _has_coarse_bias(wrapper):
         _round_bias_first(wrapper, moments)
-    kernel, corrects = np.asarray(wrapper.folded_weights()[0][0]), corrects_bias(wrapper, recipe)
+    kernel, corrects = np.asarray(wrapper.folded_kernels()[0]), corrects_bias(wrapper, recipe)
     # An error that is the same for all inputs costs nothing if the bias takes it.
     seconds = [regularized(second, moments.independent_rows) for second in moments.second(centered=corrects)]
     if moments.table_gain is not None:  # An error in the table counts as much as one under a typical input.

@@ -74,7 +74,7 @@ def convert_tfmot(old: Any, objects: dict[str, Any]) -> keras.Model:
     for node, range in kernels.items():
         _set_weight_grid(node.layer, range)
     for node in unranged:
-        for quantizer, value in zip(node.layer.weight_quantizers, node.layer.folded_weights()[0], strict=True):
+        for quantizer, value in zip(node.layer.weight_quantizers, node.layer.folded_kernels(), strict=True):
             peak = reduce_blocks(abs(value), quantizer.block, tf.reduce_max)
             quantizer.set_grid(grid_for_range(quantizer.precision, -peak, peak).scale)
     write_record(graph, recipe)
