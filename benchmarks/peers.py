@@ -1,7 +1,9 @@
-"""The other quantizers, each with the settings that its documentation recommends."""
+"""The other quantizers, each with the settings that can serve it best."""
 
 import contextlib
 import io
+import pickle
+import subprocess
 from pathlib import Path
 
 import keras
@@ -12,6 +14,14 @@ from ai_edge_litert.interpreter import Interpreter
 from common import Case
 from onnxruntime import quantization
 
+APART = Path(__file__).with_name("apart")
+# Without VNNI, full signed weights saturate. Seven bits avoid that at full speed, and unsigned ones at some cost.
+ONNXRUNTIME_WEIGHTS = {
+    "int8": {},
+    "`reduce_range`": {"reduce_range": True},
+    "uint8": {"weight_type": quantization.QuantType.QUInt8, "extra_options": {"WeightSymmetric": True}},
+}
+
 
 class _Reader(quantization.CalibrationDataReader):
     def __init__(self, name: str, images: np.ndarray) -> None:
@@ -21,7 +31,7 @@ class _Reader(quantization.CalibrationDataReader):
         return next(self.batches, None)
 
 
-def onnxruntime_quantize(case: Case, float_file: Path, path: Path, method: str) -> None:
+def onnxruntime_quantize(case: Case, float_file: Path, path: Path, method: str, weights: str) -> None:
     """Pre-processed, per channel, with uint8 activations. `method` is "MinMax" or "Percentile"."""
     prepared = path.with_suffix(".prepared.onnx")
     with contextlib.redirect_stdout(io.StringIO()):
@@ -33,6 +43,7 @@ def onnxruntime_quantize(case: Case, float_file: Path, path: Path, method: str) 
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             calibrate_method=quantization.CalibrationMethod[method],
+            **ONNXRUNTIME_WEIGHTS[weights],
         )
 
 
@@ -43,6 +54,32 @@ def tflite_quantize(model: keras.Model, calibration: np.ndarray, path: Path) -> 
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
     with contextlib.redirect_stdout(io.StringIO()):
         path.write_bytes(converter.convert())
+
+
+def edge_files(python: str, case: Case, folder: Path) -> dict[str, Path]:
+    """ai-edge-quantizer's, by setting."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        (folder / "float.tflite").write_bytes(tf.lite.TFLiteConverter.from_keras_model(case.model).convert())
+    np.save(folder / "calibration.npy", case.calibration)
+    (folder / "made").mkdir()
+    subprocess.run([python, APART / "edge.py", folder], check=True, stdout=subprocess.DEVNULL)
+    return {path.stem: path for path in sorted((folder / "made").iterdir(), reverse=True)}
+
+
+def mct_outputs(python: str, case: Case, folder: Path, epochs: int) -> dict[str, np.ndarray]:
+    """By setting, what MCT's simulation gives for the test set. The model must be a flat one of stock layers."""
+    tensors, layers = [case.model.inputs[0]], []
+    for layer in (layer for layer in case.model.layers if not isinstance(layer, keras.layers.InputLayer)):
+        inputs = [list(map(id, tensors)).index(id(x)) for x in keras.tree.flatten(layer.input)]
+        layers.append((type(layer).__name__, layer.get_config(), inputs, [x.tolist() for x in layer.get_weights()]))
+        tensors.append(layer.output)
+    (folder / "layers.pickle").write_bytes(pickle.dumps(layers))
+    np.save(folder / "calibration.npy", case.calibration)
+    np.save(folder / "x.npy", case.x)
+    subprocess.run([python, APART / "mct.py", folder, str(epochs)], check=True, stdout=subprocess.DEVNULL)
+    outputs = dict(np.load(folder / "outputs.npz"))
+    np.testing.assert_allclose(outputs.pop("float")[:32], case.model(case.x[:32]), atol=1e-3)
+    return outputs
 
 
 def run_tflite(path: Path, x: np.ndarray) -> np.ndarray:

@@ -1,51 +1,105 @@
-"""Post-training quantization beside onnxruntime's and TFLite's: accuracy of the exported file, time, size, latency."""
+"""Post-training quantization beside other tools: the accuracy and size of each one's file, and time and latency.
 
+MCT and ai-edge-quantizer each need an environment of their own, and run only if you name its Python.
+"""
+
+import argparse
 import functools
+import itertools
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
-from common import Case, latencies, parser_for, print_table, run_onnx, seconds, sqnr
-from peers import onnxruntime_quantize, run_tflite, tflite_quantize
+import peers
+from common import Case, interleaved, latencies, parser_for, print_table, run_onnx, sqnr
 
 import tfquant
 
-PEER = "onnxruntime percentile"
+PRESETS = ("int8", "w4a8")
+METHODS = {"min-max": "MinMax", "percentile": "Percentile"}
+TOOLS = ("onnxruntime", "tflite", "tfquant")
+PARTS = ("accuracy", "speed")
+Tables = dict[str, dict[str, str]]
 
 
-def measure(case: Case, folder: Path) -> dict[str, dict[str, str]]:
-    float_file = tfquant.export(case.model, folder / "float.onnx").path
-    reference = run_onnx(float_file, case.x)
-    files, times = {}, {}
-    for name, method in (("onnxruntime min-max", "MinMax"), (PEER, "Percentile")):
-        files[name] = folder / f"{method}.onnx"
-        times[name] = seconds(functools.partial(onnxruntime_quantize, case, float_file, files[name], method))
-    files["TFLite converter"] = folder / "model.tflite"
-    times["TFLite converter"] = seconds(lambda: tflite_quantize(case.model, case.calibration, folder / "model.tflite"))
-    for preset in ("int8", "w4a8"):
-        name, made = f"tfquant `{preset}`", []
-        times[name] = seconds(lambda: made.append(tfquant.quantize(case.model, case.calibration, preset)))  # noqa: B023
-        files[name] = tfquant.export(made[0], folder / f"{preset}.onnx").path
+def files_of(case: Case, float_file: Path, options: argparse.Namespace) -> dict[str, Path]:
+    folder, files = float_file.parent, {}
+    if "onnxruntime" in options.tools:
+        for weights, method in itertools.product(peers.ONNXRUNTIME_WEIGHTS, METHODS):
+            path = files[f"onnxruntime {method}, {weights}"] = folder / f"{len(files)}.onnx"
+            peers.onnxruntime_quantize(case, float_file, path, METHODS[method], weights)
+    if "tflite" in options.tools:
+        path = files["TFLite converter"] = folder / "model.tflite"
+        peers.tflite_quantize(case.model, case.calibration, path)
+    if options.edge_python:
+        made = peers.edge_files(options.edge_python, case, folder)
+        files |= {f"ai-edge-quantizer, {setting}": path for setting, path in made.items()}
+    for preset in PRESETS if "tfquant" in options.tools else ():
+        quantized = tfquant.quantize(case.model, case.calibration, preset)
+        files[f"tfquant `{preset}`"] = tfquant.export(quantized, folder / f"{preset}.onnx").path
+    return files
 
-    accuracy = {"float": f"{case.top1(reference):.2f}"}
-    for name, path in files.items():
-        outputs = (run_onnx if path.suffix == ".onnx" else run_tflite)(path, case.x)
-        accuracy[name] = f"{case.top1(outputs):.2f} / {sqnr(reference, outputs):.1f}"
 
-    timed = {"float": float_file} | {name: files[name] for name in (PEER, "tfquant `int8`", "tfquant `w4a8`")}
-    feed = {onnxruntime.InferenceSession(float_file).get_inputs()[0].name: case.x[:1]}
-    speeds = dict(zip(timed, latencies(timed.values(), feed, 20, 10), strict=True))
+def accuracy(case: Case, float_file: Path, options: argparse.Namespace) -> Tables:
+    files, reference = files_of(case, float_file, options), run_onnx(float_file, case.x)
+    outputs: dict[str, np.ndarray] = {
+        name: (run_onnx if path.suffix == ".onnx" else peers.run_tflite)(path, case.x) for name, path in files.items()
+    }
+    if options.mct_python:
+        simulated = peers.mct_outputs(options.mct_python, case, float_file.parent, options.mct_epochs)
+        outputs |= {f"MCT, {setting}": y for setting, y in simulated.items()}
+    scores = {name: f"{case.top1(y):.2f} / {sqnr(reference, y):.1f}" for name, y in outputs.items()}
     return {
-        "Top-1 % / SQNR in dB": accuracy,
-        f"Seconds to quantize (ratio to {PEER})": {n: f"{t:.1f} ({t / times[PEER]:.2f})" for n, t in times.items()},
+        "Top-1 % / SQNR in dB": {"float": f"{case.top1(reference):.2f}", **scores},
         "Bytes": {name: f"{path.stat().st_size:,}" for name, path in files.items()},
-        f"Latency of one sample, as a ratio to {PEER}": {name: f"{t / speeds[PEER]:.2f}" for name, t in speeds.items()},
     }
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        results = {path.name: measure(Case(path), Path(scratch)) for path in parser_for(__doc__).parse_args().cases}
-    for title in next(iter(results.values())):
+def speed(case: Case, float_file: Path) -> Tables:
+    """Beside onnxruntime's percentile calibration with `reduce_range`, whose file is fast and right on any x86."""
+    files = {name: float_file.with_stem(name) for name in ("onnxruntime", *PRESETS)}
+    made = {}
+
+    def ours(preset: str) -> None:
+        made[preset] = tfquant.quantize(case.model, case.calibration, preset)
+
+    arguments = case, float_file, files["onnxruntime"], "Percentile", "`reduce_range`"
+    works = [functools.partial(peers.onnxruntime_quantize, *arguments), *(functools.partial(ours, p) for p in PRESETS)]
+    times = dict(zip(files, interleaved(works, rounds=1, repeats=3), strict=True))
+    for preset, quantized in made.items():
+        tfquant.export(quantized, files[preset])
+
+    files["float"] = float_file
+    feed = {onnxruntime.InferenceSession(float_file).get_inputs()[0].name: case.x[:1]}
+    latency = dict(zip(files, latencies(files.values(), feed, 20, 10), strict=True))
+    return {
+        "Seconds to quantize": {name: f"{t:.1f} ({t / times['onnxruntime']:.2f})" for name, t in times.items()},
+        "Latency of one sample": {name: f"{t / latency['onnxruntime']:.2f}" for name, t in latency.items()},
+    }
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--tools", nargs="*", choices=TOOLS, default=TOOLS, help="those whose accuracy to measure")
+    parser.add_argument("--edge-python", help="a Python that has ai-edge-quantizer")
+    parser.add_argument("--mct-python", help="a Python that has model-compression-toolkit and TensorFlow 2.15")
+    parser.add_argument("--mct-epochs", type=int, default=0, help="also run MCT's gradient method for this many")
+    options = parser.parse_args()
+    results: dict[str, Tables] = defaultdict(dict)
+    for case in map(Case, options.cases):
+        with tempfile.TemporaryDirectory() as folder:
+            float_file = tfquant.export(case.model, Path(folder, "float.onnx")).path
+            tables = accuracy(case, float_file, options) if "accuracy" in options.parts else {}
+            tables |= speed(case, float_file) if "speed" in options.parts else {}
+        for title, cells in tables.items():
+            results[title][case.name] = cells
+    for title, columns in results.items():
         print(f"\n{title}\n")
-        print_table({name: tables[title] for name, tables in results.items()})
+        print_table(columns)
+
+
+if __name__ == "__main__":
+    main()

@@ -26,12 +26,12 @@ def as_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def read_text(path: PathLike, what: str) -> str:
-    """A settings file's text, with or without a byte-order mark, and with any line ends."""
+def read_text(path: PathLike, what: str, most_bytes: float = MAX_TEXT_BYTES) -> str:
+    """A file's text, with or without a byte-order mark, and with any line ends."""
     path = as_path(path)
     try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise TfquantError(f"{path} is over {MAX_TEXT_BYTES // 2**20} MB, the limit for a {what}. Check the path.")
+        if path.stat().st_size > most_bytes:
+            raise TfquantError(f"{path} is over {most_bytes // 2**20} MB, the limit for a {what}. Check the path.")
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise TfquantError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from error

@@ -59,3 +59,11 @@ def test_a_table_with_a_rule_of_its_own_is_untied_with_a_warning():
     recipe = Recipe([Rule(layer="dense", weight="int8"), Rule(name="words", weight="int4")])
     with pytest.warns(TfquantWarning, match="words: it is no longer tied"):
         assert len(tables_in(tfquant.quantize(decoder(tied=True), None, recipe))) == 2
+
+
+def test_a_table_with_lora_is_untied_with_a_warning():
+    model = decoder(tied=True)
+    model.get_layer("words").enable_lora(2)
+    with pytest.warns(TfquantWarning, match="words: it is no longer tied to .* LoRA"):
+        quantized = tfquant.quantize(model, None, "int8-dynamic")
+    assert sqnr(model(tokens()), quantized(tokens())) > 25

@@ -10,6 +10,7 @@ import tfquant
 from tests.hub.families import FAMILIES, inputs_for
 from tests.models import as_if_trained, sqnr
 from tfquant import Recipe, Rule, TfquantError
+from tfquant.tasks.texts import read_texts
 
 WORDS = ["the", "film", "was", "good", "bad", "not", "very"]
 SIZES = {"num_layers": 1, "num_heads": 2, "hidden_dim": 32, "intermediate_dim": 64}
@@ -49,6 +50,20 @@ def language_model():
     model = models.GPT2CausalLM(models.GPT2Backbone(len(vocabulary), **SIZES), preprocessor)
     model.compile(sampler="greedy")
     return lively(model)
+
+
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\n \n")])
+def test_a_text_file_gives_the_same_lines_however_it_was_saved(encoding, end, tmp_path):
+    task, lines = text_classifier()
+    (tmp_path / "lines.TXT").write_bytes(end.join(lines).encode(encoding))
+    assert read_texts(task, tmp_path / "lines.TXT") == lines
+
+
+@pytest.mark.parametrize(("content", "cause"), [("abc".encode("utf-16"), "not UTF-8"), (b" \n", "has no text")])
+def test_an_unusable_text_file_is_refused(content, cause, tmp_path):
+    (tmp_path / "text.txt").write_bytes(content)
+    with pytest.raises(TfquantError, match=cause):
+        tfquant.quantize(language_model(), tmp_path / "text.txt")
 
 
 @pytest.mark.parametrize("build", [pytest.param(text_classifier, marks=pytest.mark.slow), image_classifier])

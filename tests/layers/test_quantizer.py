@@ -108,3 +108,19 @@ def test_a_newer_format_version_is_refused(tmp_path, monkeypatch):
     for name in ("future.keras", "future.h5"):
         with pytest.raises(tfquant.TfquantError, match=r"newer tfquant.*Upgrade"):
             tfquant.load(tmp_path / name)
+
+
+@pytest.mark.parametrize("format", ["uint8", "int8_narrow", "int4", "uint2", "int16"])
+@pytest.mark.parametrize("scale", ["float", "power_of_two"])
+def test_grids_in_numpy_are_those_of_tensorflow_bit_for_bit(format, scale):
+    precision = complete({"format": format, "scale": scale}, "activation")
+    random = np.random.default_rng(0)
+    sizes = 10.0 ** random.uniform(-8, 8, (200, 1))
+    low, high = np.float32(random.normal(size=(2, 200, 1)) * sizes)
+    arrays, tensors = grid_for_range(precision, low, high), grid_for_range(precision, tf.constant(low), high)
+    np.testing.assert_array_equal(arrays.scale, tensors.scale)
+    np.testing.assert_array_equal(arrays.zero_point, tensors.zero_point)
+
+    ties = np.arange(-20, 20, 0.5) * arrays.scale
+    values = np.float32(np.hstack([ties, random.normal(size=(200, 50)) * sizes, sizes * [np.inf, -np.inf]]))
+    np.testing.assert_array_equal(arrays.rounded(values), tensors.round(values))

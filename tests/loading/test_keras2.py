@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import warnings
 
 import h5py
 import keras
@@ -14,6 +13,7 @@ import tensorflow as tf
 import tf_keras
 from tf_keras import layers as L
 
+import tfquant
 from tfquant import TfquantError, TfquantWarning
 from tfquant.loading import as_model, load
 from tfquant.loading.keras2 import layers
@@ -251,15 +251,22 @@ def test_activity_regularizers_cost_the_same():
     np.testing.assert_allclose(sum(new.losses), sum(old.losses), rtol=1e-5)
 
 
-def test_masks_reach_stacked_recurrent_layers_in_a_nested_model():
+@pytest.mark.parametrize("form", ["once", "deeper", "also_unmasked", "goes_on"])
+def test_masks_reach_stacked_recurrent_layers_in_a_nested_model(form, tmp_path):
     tokens = tf_keras.Input((5,), name="tokens")
-    stack = tf_keras.Sequential([L.SimpleRNN(2, return_sequences=True), L.SimpleRNN(2)])
-    old = randomized(tf_keras.Model(tokens, stack(L.Embedding(6, 2, mask_zero=True)(tokens))))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", TfquantWarning)
-        assert_same(old, as_model(old))
-    warned = any("A mask enters" in str(warning.message) for warning in caught)
-    assert warned != keras.layers.SimpleRNN(1).supports_masking
+    cells = [L.SimpleRNN(2, return_sequences=True), L.SimpleRNN(2, return_sequences=form == "goes_on")]
+    stack = tf_keras.Sequential(cells, name="stack")
+    stack = tf_keras.Sequential([L.Dense(2), stack], name="outer") if form == "deeper" else stack
+    y = stack(L.Embedding(6, 2, mask_zero=True)(tokens))
+    y = L.Add()([stack(L.Embedding(6, 2)(tokens)), y]) if form == "also_unmasked" else y
+    old = randomized(tf_keras.Model(tokens, L.GRU(2)(y) if form == "goes_on" else y))
+    padded = np.float32([[1, 2, 0, 0, 0], [3, 0, 4, 5, 0]])
+    new = as_model(old)
+    assert new.get_layer(stack.name).layers
+
+    for each in new, tfquant.quantize(new, padded, tfquant.Recipe([tfquant.Rule(weight="int16")])):
+        each.save(tmp_path / "saved.keras")
+        np.testing.assert_allclose(tfquant.load(tmp_path / "saved.keras")(padded), old(padded), atol=1e-3)
 
 
 def test_frozen_layers_stay_frozen():

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfquant.errors import TfquantError
 from tfquant.graph import Graph, Node, Tensor, quantizers_in
 from tfquant.graph.walking import with_mask
-from tfquant.layers import Quantizer, QuantizeWrapper, Smoothing, TiedTable, intercept
+from tfquant.layers import Quantizer, QuantizeWrapper, Smoothing, TiedTable, intercept, unwrapped
 from tfquant.layers.operands import WithConstant
 from tfquant.passes import prepare
 from tfquant.recipe import Recipe
@@ -27,6 +27,8 @@ class Twins:
         self._twins = _match(graph, self.float_graph) if self.float_graph else {}
         # Quantizers that were placed by hand have no twin, and are switched off instead.
         self._untwinned = {node for node in graph.nodes if node not in self._twins and quantizers_in(node.layer)}
+        quantizers = (node for node in graph.nodes if isinstance(node.layer, Quantizer))
+        self._scales = {node: node.layer.grid().scale for node in quantizers if len(node.outputs) > 1}
         self._gains: dict[Tensor, np.ndarray] = {}
         for node in graph.nodes:
             if node.name in graph.gains:
@@ -42,7 +44,7 @@ class Twins:
         """The call as the float model makes it."""
         if isinstance(node.layer, Quantizer):
             y = with_mask(node.layer.activate(args[0]), args[0])
-            return (y, node.layer.grid().scale) if len(node.outputs) > 1 else y
+            return (y, self._scales[node]) if node in self._scales else y
         if isinstance(node.layer, Smoothing):
             return args[0]
         if node in self._twins:
@@ -71,7 +73,7 @@ def _match(graph: Graph, float_graph: Graph) -> dict[Node, Node]:
     """By name. A layer without variables is its own twin."""
     by_name, twins = {node.name: node for node in float_graph.nodes}, {}
     for node in graph.nodes:
-        layer = node.layer.layer if isinstance(node.layer, QuantizeWrapper) else node.layer
+        layer = unwrapped(node.layer)
         if isinstance(layer, Quantizer | Smoothing | WithConstant) or not layer.weights:
             continue
         twin = by_name.get(node.name)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tfquant.graph.graph import Graph, Node, Tensor, is_float
-from tfquant.layers import Quantizer, QuantizeWrapper
+from tfquant.layers import Quantizer, unwrapped
 from tfquant.registry import activation_of
 
 
@@ -66,7 +66,7 @@ class Annotations:
     def origin(self, node: Node) -> Origin:
         """The user's layer that the call is, is a part of, or is fused into. A quantizer's is that of its tensor."""
         name = self.hosts.get(node, node.sources[0])
-        layer = node.layer.layer if isinstance(node.layer, QuantizeWrapper) else node.layer
+        layer = unwrapped(node.layer)
         return Origin(*self.graph.origins.get(name, (name, getattr(layer, "kind", type(layer).__name__))))
 
     @cached_property

@@ -7,4 +7,4 @@ from tfquant.layers.parts import AttentionOutput, AttentionSoftmax, ChannelScale
 from tfquant.layers.quantizer import Quantizer, intercept
 from tfquant.layers.smoothing import Smoothing
 from tfquant.layers.tied import TiedTable
-from tfquant.layers.wrapper import QuantizeWrapper
+from tfquant.layers.wrapper import QuantizeWrapper, unwrapped

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import keras
 
 from tfquant import _internals
-from tfquant.layers.wrapper import QuantizeWrapper
+from tfquant.layers.wrapper import QuantizeWrapper, unwrapped
 from tfquant.registry import computes_as
 
 _PLAIN_LOOPS = (keras.layers.RNN, keras.layers.SimpleRNN, keras.layers.LSTM, keras.layers.GRU)
@@ -47,7 +47,7 @@ def with_loops(layer: keras.Layer, replace: Callable[[keras.layers.RNN], keras.L
 def with_options(layer: keras.Layer, **options: object) -> keras.Layer:
     """The same, with other values for options such as `return_state`."""
     copy = with_loops(layer, lambda loop: _shallow_copy(loop, {}))
-    for each in (copy.layer if isinstance(copy, QuantizeWrapper) else copy, *loops_in(copy)):
+    for each in (unwrapped(copy), *loops_in(copy)):
         for key, value in options.items():
             setattr(each, key, value)
     return copy

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.layers.base import StoredLayer, serializable
-from tfquant.layers.wrapper import QuantizeWrapper
+from tfquant.layers.wrapper import QuantizeWrapper, unwrapped
 from tfquant.registry import QuantizeConfig, register
 
 
@@ -28,7 +28,7 @@ class TiedTable(StoredLayer):
 
     @property
     def dense(self) -> keras.layers.Dense:
-        return self.head.layer if isinstance(self.head, QuantizeWrapper) else self.head
+        return unwrapped(self.head)
 
     @property
     def input_dim(self) -> int:

@@ -307,6 +307,11 @@ class QuantizeWrapper(StoredLayer):
 register(QuantizeWrapper, lambda wrapper: replace(config_for(wrapper.layer), weights={}, bias=None, linear=False))
 
 
+def unwrapped(layer: keras.Layer) -> keras.Layer:
+    """The layer in a wrapper, or any other as it is."""
+    return layer.layer if isinstance(layer, QuantizeWrapper) else layer
+
+
 def channel_shape(weight: Weight) -> list[int]:
     """The shape that lines one value for each output channel up with the weight."""
     shape = weight.variable.shape

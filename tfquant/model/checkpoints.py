@@ -13,7 +13,7 @@ from tfquant import _internals
 from tfquant.errors import TfquantError, summary
 from tfquant.files import PathLike
 from tfquant.graph import quantizers_in, read_record, store_record
-from tfquant.layers import Quantizer, QuantizeWrapper
+from tfquant.layers import Quantizer, QuantizeWrapper, unwrapped
 
 LAYOUT = "layout"
 
@@ -108,7 +108,7 @@ def _entries(model: keras.Model) -> list[Entry]:
 def _name_of(layer: keras.Layer) -> str:
     if isinstance(layer, Quantizer) and layer.sources:
         return f"{layer.sources[0][-1]}'s output"
-    return layer.layer.name if isinstance(layer, QuantizeWrapper) else layer.name
+    return unwrapped(layer).name
 
 
 def _form_of(layer: keras.Layer) -> str:
@@ -116,7 +116,7 @@ def _form_of(layer: keras.Layer) -> str:
     grids = ", ".join(f"{precision.format.name} per {precision.granularity}" for precision in precisions)
     if isinstance(layer, Quantizer):
         return f"rounded to {grids or 'nothing'}"
-    inner = layer.layer if isinstance(layer, QuantizeWrapper) else layer
+    inner = unwrapped(layer)
     shapes = " ".join(str(tuple(variable.shape)) for variable in _internals.own_variables(inner))
     return " ".join(filter(None, [type(inner).__name__, shapes, grids and f"in {grids}"]))
 

@@ -14,7 +14,7 @@ from tfquant.graph import Graph, Node, Tensor, annotate, quantizers_in
 from tfquant.graph.graph import tensors_in
 from tfquant.graph.members import BeforeNorm, Member, Port
 from tfquant.graph.replaying import Replay
-from tfquant.layers import Quantizer, QuantizeWrapper, Smoothing, TiedTable
+from tfquant.layers import Quantizer, QuantizeWrapper, Smoothing, TiedTable, unwrapped
 
 
 @dataclass(eq=False)
@@ -145,7 +145,7 @@ def _assign_variables(member: Member, present: set[int]) -> None:
     """For a variable that a pass has replaced, takes the next one of its size among the member's layers."""
     known = set(map(id, member.variables))
     layers = [layer.head if isinstance(layer, TiedTable) else layer for layer in member.calls]
-    layers = [layer.layer if isinstance(layer, QuantizeWrapper) else layer for layer in layers]
+    layers = [unwrapped(layer) for layer in layers]
     spare = [x for layer in layers for x in _internals.own_variables(layer) if id(x) not in known]
     standing_in = {}
     for variable in member.variables:

@@ -1,7 +1,7 @@
 """Finding the probabilities that a loss will read, which training must not round to zero."""
 
 from tfquant.graph.graph import Graph, Node, Tensor
-from tfquant.layers import Quantizer, QuantizeWrapper
+from tfquant.layers import Quantizer, unwrapped
 from tfquant.registry import weights_of
 
 
@@ -37,6 +37,6 @@ def _passes_on(node: Node, probabilities: set[Tensor], raw: set[Tensor]) -> bool
         return False
     if node.config.output == "same":
         return True
-    layer = node.layer.layer if isinstance(node.layer, QuantizeWrapper) else node.layer
+    layer = unwrapped(node.layer)
     has_both_signs = any(weight.variable.numpy().min() < 0 for weight in weights_of(layer))
     return not has_both_signs and all(x in probabilities or x in raw for x in node.operands)

@@ -6,9 +6,9 @@ import numpy as np
 from tfquant import _internals
 from tfquant.graph.graph import Graph, Node
 from tfquant.graph.target import TARGETS
-from tfquant.layers import QuantizeWrapper, TiedTable
+from tfquant.layers import QuantizeWrapper, TiedTable, unwrapped
 from tfquant.recipe import Precision, Recipe
-from tfquant.registry import computes_as
+from tfquant.registry import computes_as, with_lora
 
 # A head with as many bits serves the table as well as eight of its own would.
 _ENOUGH_BITS = 7
@@ -19,6 +19,7 @@ _ROWS = 256
 def find_ties(graph: Graph, model: keras.Model) -> dict[Node, Node]:
     """For each lookup in the float graph, the call of its head: a dense layer whose kernel `model` does not have."""
     ties, heads = {}, [node for node in graph.nodes if computes_as(node.layer, keras.layers.Dense)]
+    adapted = [layer for layer in with_lora(model) if isinstance(layer, keras.layers.Embedding)]
     for node in (node for node in graph.nodes if computes_as(node.layer, keras.layers.Embedding)):
         table = _sample(node.layer.embeddings)
 
@@ -28,10 +29,9 @@ def find_ties(graph: Graph, model: keras.Model) -> dict[Node, Node]:
             return as_rows or (variable.shape == shape[::-1] and np.array_equal(_sample(variable, 1), table))
 
         head = next((head for head in heads if is_table(head.layer.kernel)), None)
-        has_adapters = any(
-            getattr(layer, "lora_embeddings_a", None) is not None for layer in _internals.all_layers(model)
-        )
-        if head and sum(map(is_table, model.weights)) == 1 and not has_adapters:
+        if head and any(is_table(layer.embeddings) for layer in adapted):
+            graph.note(node.name, f"it is no longer tied to {head.name}, since it has LoRA: both train apart")
+        elif head and sum(map(is_table, model.weights)) == 1:
             ties[node] = head
     return ties
 
@@ -40,7 +40,7 @@ def tie_tables(graph: Graph, ties: dict[Node, Node], recipe: Recipe) -> None:
     """Call it once the head has its wrapper, and its kernel has been rescaled."""
     made: dict[keras.Layer, TiedTable] = {}
     for node, head in ties.items():
-        table, dense = _unwrapped(node.layer), _unwrapped(head.layer)
+        table, dense = unwrapped(node.layer), unwrapped(head.layer)
         rows, columns = _sample(table.embeddings), _sample(dense.kernel, 1)
         energy = np.square(columns).sum(0)
         gain = np.divide((rows * columns).sum(0), energy, out=np.ones_like(energy), where=energy > 0)
@@ -75,10 +75,6 @@ def _serves(head: Node, lookup: Node, recipe: Recipe) -> bool:
 
 def _precision(layer: keras.Layer) -> Precision | None:
     return layer.weight_precision if isinstance(layer, QuantizeWrapper) else None
-
-
-def _unwrapped(layer: keras.Layer) -> keras.Layer:
-    return layer.layer if isinstance(layer, QuantizeWrapper) else layer
 
 
 def _sample(variable: keras.Variable, axis: int = 0) -> np.ndarray:

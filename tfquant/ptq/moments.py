@@ -15,8 +15,8 @@ _PRODUCTS = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras
 _LARGE = 512
 # A convolution's windows overlap, and neighbours are alike.
 _ALIKE_WINDOWS = 6
-# A product with fewer inputs, as each of a depthwise layer's is, has fewer correlations to learn, from fewer rows.
-_FEW_INPUTS = 32
+# A depthwise layer's rows are the longest to gather, and each of its products has only a few correlations to learn.
+_DEPTHWISE_SHARE = 0.25
 
 
 def is_matrix_product(layer: keras.Layer) -> bool:
@@ -53,8 +53,9 @@ class Moments:
     """
 
     def __init__(self, layer: keras.Layer, block_size: int, batch_rows: int = 2048) -> None:
+        self.layer = layer
+        self.batch_rows = int(batch_rows * _DEPTHWISE_SHARE) if isinstance(layer, _DEPTHWISE) else batch_rows
         groups, size, _ = as_matrices(layer, np.empty(layer.kernel.shape, bool)).shape
-        self.layer, self.batch_rows = layer, batch_rows * min(size, _FEW_INPUTS) // _FEW_INPUTS
         edges = np.linspace(0, size, math.ceil(size / block_size) + 1).astype(int)
         self.blocks = [slice(*pair) for pair in itertools.pairwise(edges)]
         self.rows = 0

@@ -30,7 +30,8 @@ def in_background() -> Iterator[Callable[..., None]]:
 
     def later(function: Callable[..., object], *arguments: object) -> None:
         if len(waiting) == _MOST_WAITING:
-            waiting.popleft().result()
+            waiting[0].result()  # If it failed, it stays the first.
+            waiting.popleft()
         waiting.append(worker.submit(function, *arguments))
 
     with ThreadPoolExecutor(1) as worker:

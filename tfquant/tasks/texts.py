@@ -1,7 +1,7 @@
 """A text file as data for a task."""
 
+import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import keras
@@ -9,7 +9,7 @@ import numpy as np
 
 from tfquant.data import Data
 from tfquant.errors import TfquantError
-from tfquant.files import PathLike, as_path
+from tfquant.files import PathLike, read_text
 
 # Enough context for the activations to be typical. Each token's logits take as much memory as a small image.
 _WINDOW = 128
@@ -27,7 +27,7 @@ def read_texts(model: keras.Model, path: PathLike) -> Data:
     tokenizer = getattr(getattr(model, "preprocessor", None), "tokenizer", None)
     if tokenizer is None:
         raise TfquantError(f"{model.name!r} has no tokenizer to read {path} with. Give it token ids in a .npz file.")
-    lines = list(_lines(as_path(path)))
+    lines = [line for line in read_text(path, "text file", math.inf).splitlines(keepends=True) if line.strip()]
     if not lines:
         raise TfquantError(f"{path} has no text. Give a few pages like those that the model will read.")
     if getattr(model, "sampler", None) is None or set(model.input) != {"token_ids", "padding_mask"}:
@@ -44,13 +44,3 @@ def read_texts(model: keras.Model, path: PathLike) -> Data:
     windows = ids[: len(ids) // length * length].reshape(-1, length)
     windows = windows[np.unique(np.linspace(0, len(windows) - 1, _MOST_WINDOWS).astype(int))]
     return {"token_ids": windows, "padding_mask": np.ones_like(windows)}
-
-
-def _lines(path: Path) -> Iterator[str]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise TfquantError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise TfquantError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
-    return (line for line in text.splitlines(keepends=True) if line.strip())

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -43,7 +43,10 @@ class Conversion:
         """The warnings that have been given, of those that are about the whole model."""
         self._names: dict[str, str] = {}
         self._made: dict[OldLayer, Callable] = {}
-        self._passes_masks = False
+        self._switched: set[keras.Layer] = set()
+        """The layers that hand a mask on only because of a switch, which files do not keep."""
+        self._masked: dict[OldLayer, tuple[keras.Model, list[keras.KerasTensor | None]]] = {}
+        """Nested models with such layers, in a form that takes its masks as inputs; and their first masks."""
         self._twins: list[tuple[OldLayer, keras.Layer]] = []
 
     def run(self, old: OldModel) -> ConvertedModel:
@@ -55,18 +58,6 @@ class Conversion:
                 layers.copy_weights(source, target)
             except ValueError as error:
                 raise _cannot_convert(source, error) from error
-        # A mask that enters a nested model is not explicit there, so it relies on a switch that is not saved.
-        crossings = [
-            step.layer.name
-            for graph in self.graphs.values()
-            for step in graph.steps
-            if step.layer in self.graphs and any(map(_internals.has_keras2_mask, tf.nest.flatten(step.old_inputs)))
-        ]
-        if crossings and self._passes_masks:
-            warn(
-                f"A mask enters the nested model {crossings[0]!r}. Once saved and loaded again, "
-                "this version of Keras drops it after a recurrent layer. Flatten the model to keep it."
-            )
         return self.graphs[old]
 
     def name(self, old: str) -> str:
@@ -102,12 +93,14 @@ class Conversion:
         """Recurrent layers and wrappers hand masks on in Keras 2. Some versions of Keras 3 have that switched off."""
         if not new.supports_masking:
             new.supports_masking = True
-            self._passes_masks |= getattr(new, "return_sequences", True)
+            if getattr(new, "return_sequences", True):
+                self._switched.add(new)
 
-    def _graph(self, old: OldModel) -> ConvertedModel:
+    def _graph(self, old: OldModel, entering: Sequence[keras.KerasTensor | None] = ()) -> ConvertedModel:
+        """With the mask that enters at each input, the model takes one list: its inputs, and then those masks."""
         tensors: dict[int, keras.KerasTensor] = {}
         named: set[keras.Operation] = set()
-        steps = []
+        steps, masked_before = [], len(self._masked)
 
         def translate(value: Any) -> Any:
             if isinstance(value, tf.Variable):
@@ -121,6 +114,11 @@ class Conversion:
                 raise TfquantError(f"Input {name!r} is ragged, sparse or of unknown rank. Use a dense input.")
             shape, name = tuple(tensor.shape), self.name(name)
             tensors[id(tensor)] = keras.Input(batch_shape=shape, dtype=tensor.dtype.name, name=name)
+        inputs, mask_inputs = [tensors[id(tensor)] for tensor in old.inputs], []
+        for x, mask in zip(inputs, entering, strict=False):
+            if mask is not None:
+                mask_inputs.append(keras.Input(batch_shape=mask.shape, dtype="bool", name=f"{x.name}_mask"))
+                _internals.set_mask(x, mask_inputs[-1])
         for node in _internals.keras2_nodes(old):
             if type(node.layer).__name__ in ("AddLoss", "AddMetric"):
                 warn(f"{node.layer.name!r} is left out: Keras 3 has no model.add_loss() or model.add_metric().")
@@ -136,8 +134,11 @@ class Conversion:
                 raise _cannot_convert(node.layer, error) from error
             _name_operations(outputs, keras.tree.flatten((args, kwargs)), self.name(node.layer.name), named)
             steps.append(step)
+        if len(self._masked) > masked_before:  # An earlier call of that nested model needs its new form too.
+            return self._graph(old, entering)
         try:
-            new = keras.Model(*_translated((old.input, old.output), tensors), name=self.name(old.name))
+            nested, results = _translated((old.input, old.output), tensors)
+            new = keras.Model([*inputs, *mask_inputs] if mask_inputs else nested, results, name=self.name(old.name))
         except ValueError as error:
             raise _cannot_convert(old, error) from error
         return ConvertedModel(old, new, steps)
@@ -153,7 +154,16 @@ class Conversion:
         # A recorded `training=None` would override the mode of the model around the layer.
         kwargs = {key: value for key, value in kwargs.items() if value is not None}
         new = self.layer(old, node.call_args[0] if node.call_args else None)
-        kwargs = {**masks.mask_arguments(new, args, kwargs), **kwargs}
+        entering = list(map(_internals.get_mask, keras.tree.flatten(args[:1])))
+        is_masked = old in self.graphs and any(mask is not None for mask in entering)
+        if is_masked and old not in self._masked and not self._switched.isdisjoint(_internals.all_layers(new)):
+            self._masked[old] = self._graph(self.graphs[old].old, entering).new, entering
+            _internals.set_own_trainable(self._masked[old][0], old.trainable)
+        if old in self._masked:
+            new, expected_masks = self._masked[old]
+            args = [masks.with_masks(keras.tree.flatten(args[0]), expected_masks), *args[1:]]
+        else:
+            kwargs = {**masks.mask_arguments(new, args, kwargs), **kwargs}
         outputs = new(*args, **kwargs)
         if any(map(_internals.has_keras2_mask, expected)):
             masks.attach_masks(new, args, kwargs, outputs)

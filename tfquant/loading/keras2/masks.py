@@ -28,6 +28,12 @@ def mask_arguments(new: Callable, args: list[Any], kwargs: dict[str, Any]) -> di
     return {key: mask for key, mask in masks.items() if any(item is not None for item in keras.tree.flatten(mask))}
 
 
+def with_masks(inputs: list[keras.KerasTensor], like: list[keras.KerasTensor | None]) -> list[keras.KerasTensor]:
+    """The inputs, and then a mask for each that has one in `like`. If it has none now, that hides nothing."""
+    found = [(x, _internals.get_mask(x)) for x, mask in zip(inputs, like, strict=True) if mask is not None]
+    return [*inputs, *(keras.ops.ones_like(x[..., 0], "bool") if mask is None else mask for x, mask in found)]
+
+
 def attach_masks(new: Callable, args: list[Any], kwargs: dict[str, Any], outputs: Any) -> None:
     """Gives the outputs of a call the symbolic masks that they have in Keras 2."""
     if isinstance(new, keras.Model):  # has no symbolic masks, but its layers do when called one by one
