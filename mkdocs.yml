@@ -41,17 +41,16 @@ plugins:
 
 nav:
   - Overview: README.md
-  - Quantize:
-      - loading.md
-      - data.md
-      - recipes.md
-      - layers.md
+  - Quantize and train:
       - training.md
       - your-model.md
-      - repair.md
+      - recipes.md
+      - data.md
+      - loading.md
+      - layers.md
       - debugging.md
   - Ship:
-      - targets.md
+      - exporting.md
       - onnx.md
       - transformers.md
       - language-models.md
@@ -62,11 +61,12 @@ nav:
       - ryzen-ai.md
       - gpu.md
       - frozen-graphs.md
-  - Research:
-      - formats.md
+  - Train in other number formats:
       - low-precision.md
-  - Move over:
+      - formats.md
+  - Move from another tool:
       - from-tfmot.md
+      - from-tflite.md
       - from-vitis.md
       - from-quantemu.md
   - Reference:
@@ -75,6 +75,5 @@ nav:
       - benchmarks.md
       - docker.md
       - CHANGELOG.md
-  - Develop:
       - CONTRIBUTING.md
       - architecture.md

@@ -1,4 +1,4 @@
-"""Pretrained transformers from Hugging Face: each preset's error, size, latency and memory, beside onnxruntime's.
+"""Pretrained transformers from Hugging Face: each preset's error, size, latency and memory, beside other tools'.
 
 It needs the `hub` extra. Without text files it reads the language reference that comes with Python.
 """
@@ -16,7 +16,7 @@ import numpy as np
 import onnxruntime
 from common import alone, latencies, print_table, sqnr
 from huggingface_hub import hf_hub_download
-from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization import QuantType, quant_pre_process, quantize_dynamic
 from safetensors import safe_open
 from scipy.special import log_softmax
 from tokenizers import Tokenizer
@@ -28,6 +28,13 @@ MODELS = {
     "distilbert": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "distilgpt2": "distilbert/distilgpt2",
 }
+# Without VNNI, full signed weights saturate.
+DYNAMIC = {
+    "quantize_dynamic": {},
+    "quantize_dynamic, reduce_range": {"reduce_range": True},
+    "quantize_dynamic, uint8": {"weight_type": QuantType.QUInt8},
+}
+KERAS_MODES = ("int8", "int4", "gptq")
 Inputs = dict[str, np.ndarray]
 
 
@@ -82,6 +89,23 @@ def write(name: str, preset: str | None, path: Path, calibration: Inputs, traini
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
+def in_keras(name: str, mode: str, calibration: Inputs, test: Inputs) -> tuple[np.ndarray, int]:
+    """The last output, and the weights' bytes, after Keras's own `quantize`. Its GPTQ leaves tables and head alone."""
+    keras.utils.set_random_seed(0)
+    model, configs = load(name), keras.quantizers
+    if mode == "gptq":
+        windows = calibration["token_ids"]
+        sizes = {"num_samples": len(windows), "sequence_length": windows.shape[1], "group_size": 32}
+        unused_tokenizer = object()
+        model.quantize(config=configs.GPTQConfig(list(windows), unused_tokenizer, activation_order=True, **sizes))
+    elif mode == "int4":
+        model.quantize(config=configs.Int4QuantizationConfig(activation_quantizer=None, block_size=32))
+    else:
+        model.quantize(mode)
+    outputs = keras.tree.flatten(model.predict(test, batch_size=4, verbose=0))[-1]
+    return outputs, sum(weight.numpy().nbytes for weight in model.weights)
+
+
 def outputs_of(session: onnxruntime.InferenceSession, inputs: Inputs) -> np.ndarray:
     """The last output, for one sample at a time."""
     count = len(inputs["token_ids"])
@@ -102,12 +126,14 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> dict[str, s
     counts = (32, 8) if name == "distilgpt2" else (128, 128)
     calibration, test = (tokenize(name, text, count) for text, count in zip((seen, unseen), counts, strict=True))
 
-    rows = ["float", "quantize_dynamic", *options.presets]
+    rows = ["float", *DYNAMIC, *options.presets]
     rows += ["int4-groups, distilled"] * (name == "minilm" and options.distill > 0)
     paths, peaks = {row: folder / f"{name} {row}.onnx" for row in rows}, {}
     for row, path in paths.items():
-        if row == "quantize_dynamic" and not path.exists():
-            quantize_dynamic(paths["float"], path, per_channel=True)
+        if row in DYNAMIC and not path.exists():
+            prepared = folder / "prepared.onnx"
+            quant_pre_process(paths["float"], prepared, skip_symbolic_shape=True)
+            quantize_dynamic(prepared, path, per_channel=True, **DYNAMIC[row])
         elif not path.exists():
             preset, _, distilled = row.partition(",")
             training = tokenize(name, seen, options.distill) if distilled else None
@@ -121,6 +147,10 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> dict[str, s
         parts = [] if row == "float" else [error(name, test, reference, outputs_of(session, test))]
         parts += [f"{paths[row].stat().st_size / 1e6:.1f} MB", f"{time / times[0]:.2f} × float's time"]
         cells[row] = ", ".join([*parts, f"peak {peaks[row]:.1f} GB"] if row in peaks else parts)
+    del sessions
+    for mode in (mode for mode in options.keras if mode != "gptq" or name == "distilgpt2"):
+        outputs, size = alone(in_keras, name, mode, calibration, test)
+        cells[f"Keras, {mode}"] = f"{error(name, test, reference, outputs)}, {size / 1e6:.1f} MB"
     return cells
 
 
@@ -128,6 +158,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--presets", nargs="*", default=["int8-dynamic", "int4-groups", "int8"])
+    parser.add_argument("--keras", nargs="*", choices=KERAS_MODES, default=KERAS_MODES, help="Keras's own modes")
     texts = {"nargs": 2, "type": Path, "default": [None, None], "metavar": ("CALIBRATION", "TEST")}
     parser.add_argument("--sentences", **texts, help="for the encoders: files with a sentence on each line")
     parser.add_argument("--prose", **texts, help="for the language model: files of running text")

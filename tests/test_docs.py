@@ -20,7 +20,7 @@ from tfquant.registry.config import REGISTRY
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-WARNINGS = {"architecture": "the DSP has no tanh", "repair": "features: repaired: its channels are rescaled"}
+WARNINGS = {"architecture": "the DSP has no tanh", "debugging": "features: repaired: its channels are rescaled"}
 
 
 def examples(page):

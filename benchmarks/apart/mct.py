@@ -12,6 +12,7 @@ import keras
 import model_compression_toolkit as mct
 import numpy as np
 from mct_quantizers import QuantizationMethod
+from model_compression_toolkit.core.common import BaseNode
 from model_compression_toolkit.core.common.network_editors import NodeNameScopeFilter
 from model_compression_toolkit.target_platform_capabilities.constants import KERNEL_ATTR, WEIGHTS_N_BITS
 from model_compression_toolkit.target_platform_capabilities.tpc_models.imx500_tpc.v1_0 import tpc
@@ -19,6 +20,13 @@ from model_compression_toolkit.target_platform_capabilities.tpc_models.imx500_tp
 # Sony's chip has powers of two. Other runtimes allow any range.
 RANGES = {"powers of two": QuantizationMethod.POWER_OF_TWO, "any range": QuantizationMethod.UNIFORM}
 BATCH_SIZE = 32
+
+
+class KernelOf(NodeNameScopeFilter):
+    """Selects a layer, but not the activation that MCT splits off it."""
+
+    def apply(self, node: BaseNode) -> bool:
+        return bool(super().apply(node) and node.weights)
 
 
 def rebuilt(shape: tuple[int, ...], layers: list[tuple]) -> keras.Model:
@@ -45,7 +53,7 @@ def quantize(model: keras.Model, x: np.ndarray, bits: int, method: QuantizationM
     products = keras.layers.Conv2D, keras.layers.Dense
     first, *_, last = (layer.name for layer in model.layers if isinstance(layer, products))
     for name in (first, last) if bits < 8 else ():
-        config.bit_width_config.set_manual_weights_bit_width([NodeNameScopeFilter(name)], 8, "kernel")
+        config.bit_width_config.set_manual_weights_bit_width([KernelOf(name)], 8, "kernel")
 
     def batches() -> list[list[np.ndarray]]:
         return [[x[start : start + BATCH_SIZE]] for start in range(0, len(x), BATCH_SIZE)]
