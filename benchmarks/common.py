@@ -44,8 +44,11 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def run_onnx(path: Path, x: np.ndarray) -> np.ndarray:
-    session = onnxruntime.InferenceSession(str(path))
+def run_onnx(path: Path, x: np.ndarray, as_with_vnni: bool = False) -> np.ndarray:
+    options = onnxruntime.SessionOptions()
+    if as_with_vnni:  # Slower kernels, in which full 8-bit weights do not saturate.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    session = onnxruntime.InferenceSession(str(path), options)
     name = session.get_inputs()[0].name
     return np.concatenate([session.run(None, {name: x[start : start + 25]})[0] for start in range(0, len(x), 25)])
 

@@ -16,7 +16,7 @@ from peers import tflite_quantize
 import tfquant
 
 SUFFIXES = (".onnx", ".tflite")
-PARTS = ("job", "depth", "memory")
+PARTS = ("first", "job", "depth", "memory")
 
 
 def noise(count: int, *shape: int) -> np.ndarray:
@@ -42,7 +42,23 @@ def whole_job(model: keras.Model, x: np.ndarray, path: Path) -> dict[str, str]:
         tfquant.export(tfquant.quantize(model, x), path.with_suffix(suffix))
 
     works = [functools.partial(tflite_quantize, model, x, path), *(functools.partial(ours, s) for s in SUFFIXES)]
-    stock, *times = interleaved(works, rounds=1, repeats=2)
+    return cells_of(*interleaved(works, rounds=1, repeats=3))
+
+
+def first_job(folder: Path, suffix: str | None, path: Path) -> float:
+    """Seconds, in a process that has only loaded the model. Without a suffix, those of the TFLite converter."""
+    case = Case(folder)
+    if suffix is None:
+        return seconds(lambda: tflite_quantize(case.model, case.calibration, path))
+    return seconds(lambda: tfquant.export(tfquant.quantize(case.model, case.calibration), path.with_suffix(suffix)))
+
+
+def first_jobs(folder: Path, path: Path) -> dict[str, str]:
+    turns = [[alone(first_job, folder, suffix, path) for suffix in (None, *SUFFIXES)] for _ in range(3)]
+    return cells_of(*np.median(turns, 0))
+
+
+def cells_of(stock: float, *times: float) -> dict[str, str]:
     cells = {f"tfquant to `{s}`": f"{t:.1f} s ({t / stock:.2f})" for s, t in zip(SUFFIXES, times, strict=True)}
     return {"TFLite converter": f"{stock:.1f} s", **cells}
 
@@ -99,6 +115,8 @@ def main() -> None:
     images = noise(128, 96, 96, 3)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model")
+        if "first" in options.parts:
+            print_table({f"{case.name}, first job": first_jobs(case, path) for case in options.cases})
         if "job" in options.parts:
             jobs = {case.name: (case.model, case.calibration) for case in map(Case, options.cases)}
             jobs["MobileNetV2"] = application("MobileNetV2", 96, images), images

@@ -15,12 +15,6 @@ from common import Case
 from onnxruntime import quantization
 
 APART = Path(__file__).with_name("apart")
-# Without VNNI, full signed weights saturate. Seven bits avoid that at full speed, and unsigned ones at some cost.
-ONNXRUNTIME_WEIGHTS = {
-    "int8": {},
-    "`reduce_range`": {"reduce_range": True},
-    "uint8": {"weight_type": quantization.QuantType.QUInt8, "extra_options": {"WeightSymmetric": True}},
-}
 
 
 class _Reader(quantization.CalibrationDataReader):
@@ -31,7 +25,7 @@ class _Reader(quantization.CalibrationDataReader):
         return next(self.batches, None)
 
 
-def onnxruntime_quantize(case: Case, float_file: Path, path: Path, method: str, weights: str) -> None:
+def onnxruntime_quantize(case: Case, float_file: Path, path: Path, method: str, reduce_range: bool) -> None:
     """Pre-processed, per channel, with uint8 activations. `method` is "MinMax" or "Percentile"."""
     prepared = path.with_suffix(".prepared.onnx")
     with contextlib.redirect_stdout(io.StringIO()):
@@ -43,7 +37,7 @@ def onnxruntime_quantize(case: Case, float_file: Path, path: Path, method: str, 
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             calibrate_method=quantization.CalibrationMethod[method],
-            **ONNXRUNTIME_WEIGHTS[weights],
+            reduce_range=reduce_range,
         )
 
 

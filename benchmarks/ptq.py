@@ -19,6 +19,7 @@ import tfquant
 
 PRESETS = ("int8", "w4a8")
 METHODS = {"min-max": "MinMax", "percentile": "Percentile"}
+REDUCED = ", `reduce_range`"
 TOOLS = ("onnxruntime", "tflite", "tfquant")
 PARTS = ("accuracy", "speed")
 Tables = dict[str, dict[str, str]]
@@ -27,9 +28,9 @@ Tables = dict[str, dict[str, str]]
 def files_of(case: Case, float_file: Path, options: argparse.Namespace) -> dict[str, Path]:
     folder, files = float_file.parent, {}
     if "onnxruntime" in options.tools:
-        for weights, method in itertools.product(peers.ONNXRUNTIME_WEIGHTS, METHODS):
-            path = files[f"onnxruntime {method}, {weights}"] = folder / f"{len(files)}.onnx"
-            peers.onnxruntime_quantize(case, float_file, path, METHODS[method], weights)
+        for setting, method in itertools.product(("", REDUCED), METHODS):
+            path = files[f"onnxruntime {method}{setting}"] = folder / f"{len(files)}.onnx"
+            peers.onnxruntime_quantize(case, float_file, path, METHODS[method], reduce_range=setting == REDUCED)
     if "tflite" in options.tools:
         path = files["TFLite converter"] = folder / "model.tflite"
         peers.tflite_quantize(case.model, case.calibration, path)
@@ -47,6 +48,8 @@ def accuracy(case: Case, float_file: Path, options: argparse.Namespace) -> Table
     outputs: dict[str, np.ndarray] = {
         name: (run_onnx if path.suffix == ".onnx" else peers.run_tflite)(path, case.x) for name, path in files.items()
     }
+    for name in (f"onnxruntime {method}" for method in METHODS if "onnxruntime" in options.tools):
+        outputs[f"{name}, `x64quantprecision`"] = run_onnx(files[name], case.x, as_with_vnni=True)
     if options.mct_python:
         simulated = peers.mct_outputs(options.mct_python, case, float_file.parent, options.mct_epochs)
         outputs |= {f"MCT, {setting}": y for setting, y in simulated.items()}
@@ -65,8 +68,10 @@ def speed(case: Case, float_file: Path) -> Tables:
     def ours(preset: str) -> None:
         made[preset] = tfquant.quantize(case.model, case.calibration, preset)
 
-    arguments = case, float_file, files["onnxruntime"], "Percentile", "`reduce_range`"
-    works = [functools.partial(peers.onnxruntime_quantize, *arguments), *(functools.partial(ours, p) for p in PRESETS)]
+    def theirs() -> None:
+        peers.onnxruntime_quantize(case, float_file, files["onnxruntime"], "Percentile", reduce_range=True)
+
+    works = [theirs, *(functools.partial(ours, preset) for preset in PRESETS)]
     times = dict(zip(files, interleaved(works, rounds=1, repeats=3), strict=True))
     for preset, quantized in made.items():
         tfquant.export(quantized, files[preset])

@@ -65,8 +65,7 @@ def _squared_error(histogram: Histogram, precision: Precision) -> Cost:
     counts = np.append(counts, [1, 1]).astype(np.float32)
 
     def cost(lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
-        errors = grid_for_range(precision, lows[:, None], highs[:, None]).rounded(values)
-        errors -= values
+        errors = grid_for_range(precision, lows[:, None], highs[:, None]).rounded(values) - values
         return np.square(errors, out=errors) @ counts
 
     return cost
