@@ -34,6 +34,7 @@ DYNAMIC = {
     "quantize_dynamic, reduce_range": {"reduce_range": True},
     "quantize_dynamic, uint8": {"weight_type": QuantType.QUInt8},
 }
+NO_RULES = tfquant.Recipe([])
 KERAS_MODES = ("int8", "int4", "gptq")
 Inputs = dict[str, np.ndarray]
 
@@ -79,7 +80,8 @@ def write(name: str, preset: str | None, path: Path, calibration: Inputs, traini
     """Returns the process's peak memory in GB."""
     keras.utils.set_random_seed(0)
     model = load(name)
-    exported = tfquant.quantize(model, calibration, preset) if preset else model
+    # Without rules nothing is rounded, but each einsum becomes a matrix product, which `quantize_dynamic` needs.
+    exported = tfquant.quantize(model, calibration, preset) if preset else tfquant.quantize(model, None, NO_RULES)
     if training:
         trainer = tfquant.distill(exported, model, loss="mse")
         steps = -(-len(training["token_ids"]) // 16)
