@@ -128,3 +128,20 @@ def test_the_command_writes_a_float_model_that_keras_opens(tmp_path, capsys):
     assert not main(["prune", str(tmp_path / "float.keras"), *flags])
     assert keras.models.load_model(tmp_path / "small.keras").count_params() < 0.6 * small_cnn().count_params()
     assert "Kept" in capsys.readouterr().out
+
+
+def test_search_packs_only_the_kernels_that_the_arena_can_unpack(tmp_path):
+    convolutions = [L.Conv2D(9, 3, activation="relu"), L.Conv2D(22, 3, 2, activation="relu"), L.Conv2D(32, 3, 2)]
+    model = stack(*convolutions, L.Flatten(), L.Dense(10, name="head"), shape=(28, 28, 1))
+    model.layers[2].kernel.assign(np.sign(model.layers[2].kernel) / 10)  # Four bits hold it exactly, which tempts.
+    images, integers = normal(64, 28, 28, 1), {"input_type": "int8", "output_type": "int8"}
+
+    def footprint(recipe):
+        findings = tfquant.export(tfquant.quantize(model, images, recipe), tmp_path / "m.h", **integers).findings
+        return findings.model_size, findings.arena_size
+
+    only_head = tfquant.Rule(name="head", weight={"format": "int4", "granularity": "tensor"})
+    size, arena = footprint(tfquant.Recipe.preset("tflite-micro").with_rules(only_head))
+    options = {"recipe": "tflite-micro", "max_bytes": size, **integers}
+    assert footprint(tfquant.search(model, images, **options))[1] > arena
+    assert np.all(np.less_equal(footprint(tfquant.search(model, images, max_arena=arena, **options)), (size, arena)))

@@ -168,3 +168,11 @@ def test_a_models_own_random_numbers_are_not_taken_for_rounding_error():
 def test_a_model_with_nothing_to_quantize_is_named():
     with pytest.warns(TfquantWarning, match="quantizes nothing in it, so all weights stay float: norm"):
         tfquant.quantize(keras.Sequential([keras.Input((8,)), L.LayerNormalization(name="norm")]), normal(32, 8))
+
+
+@pytest.mark.parametrize("preset", ["int8", "w8a8"])
+def test_the_stored_figure_is_that_of_the_model_with_its_corrected_biases(preset):
+    model, images = small_cnn(), normal(64, 8, 8, 1)
+    quantized = tfquant.quantize(model, images, preset)
+    (figure,) = read_record(quantized).check.sqnrs.values()
+    assert figure == pytest.approx(sqnr(model(images), quantized(images)), abs=0.01)

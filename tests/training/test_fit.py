@@ -191,3 +191,17 @@ def test_every_op_of_a_training_step_has_a_gpu_kernel(preset):
     devices = {op: {kernel.device_type for kernel in get_registered_kernels_for_op(op).kernel} for op in ops}
     assert {"Rint", "Conv2DBackpropFilter"} <= ops
     assert {op for op in ops if not devices[op] & {"GPU", "DEFAULT"}} == set()
+
+
+@pytest.mark.parametrize("kind", ["arrays", slow("generator")])
+def test_a_range_covers_a_class_that_the_first_batches_lack_but_not_a_faulty_row(kind):
+    rows = normal(2048, 4)
+    rows[-128:] += 20
+    rows[-200] = 1e4
+    quantized = tfquant.quantize(keras.Sequential([keras.Input((4,)), L.Dense(4, kernel_initializer="identity")]))
+    quantized.compile(keras.optimizers.SGD(0.0), lambda y, predicted: 0 * predicted)
+    if kind == "arrays":
+        quantized.fit(rows, rows, shuffle=False, verbose=0)
+    else:
+        quantized.fit(((x, x) for x in np.split(rows, 64)), steps_per_epoch=64, verbose=0)
+    np.testing.assert_allclose(quantized(np.float32([[20, 0, 1, -1]])), [[20, 0, 1, -1]], atol=0.2)

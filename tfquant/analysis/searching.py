@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -144,24 +144,22 @@ class _Search:
         self._memories: dict[str, Memory] = {}
 
     def run(self) -> Recipe:
-        """Scales for each channel take room in the arena, and so may the unpacking of 4-bit weights."""
-        max_arena, widest = self.limits.max_arena, self.options[-1].width
+        max_arena = self.limits.max_arena
         if max_arena is None:
-            return self._best(self.options)
+            return self._recipe(self._best(self.options))
         is_alone = sum(limit is not None for limit in self.limits) == 1
         if is_alone and (self._memory(self.base).arena or 0) <= max_arena:
             return self.base
         found, failures = [], []
-        for must_share, must_be_wide in itertools.product((False, True), repeat=2):
-            allowed = [each for each in self.options if each.shares_scale or not must_share]
+        # Scales for each channel take room in the arena too.
+        for options in self.options, [each for each in self.options if each.shares_scale]:
             try:
-                recipe = self._best([each for each in allowed if each.width == widest or not must_be_wide])
+                for recipe in self._unpacking_less(options, max_arena):
+                    found.append(self._memory(recipe))
+                    if (found[-1].arena or 0) <= max_arena:
+                        return recipe
             except TfquantError as error:
                 failures.append(error)
-                continue
-            found.append(self._memory(recipe))
-            if (found[-1].arena or 0) <= max_arena:
-                return recipe
         if not found:
             raise failures[0]
         least = min(found, key=lambda memory: memory.arena or 0)
@@ -170,32 +168,55 @@ class _Search:
             "Fewer bits do not shrink those; tfquant.prune does."
         )
 
-    def _best(self, options: list[_Option]) -> Recipe:
+    def _unpacking_less(self, options: list[_Option], max_arena: int) -> Iterator[Recipe]:
+        """A narrow kernel is unpacked in the arena. So each further recipe keeps the largest of those wide."""
+        widest, wide = options[-1].width, set[Unit]()
+        while True:
+            chosen = self._best(options, wide)
+            yield self._recipe(chosen)
+            narrow = [unit for unit, option in zip(self._free, chosen, strict=True) if option.width < widest]
+            if not narrow:
+                return
+            all_wide = self._recipe([option._replace(width=widest) for option in chosen])
+            can_fit = (self._memory(all_wide).arena or 0) <= max_arena
+            wide |= {max(narrow, key=_weight_count)} if can_fit else set(self._free)
+
+    def _recipe(self, chosen: Iterable[_Option]) -> Recipe:
+        return _with_options(self.base, self._free, chosen)
+
+    def _best(self, options: list[_Option], wide: Container[Unit] = ()) -> list[_Option]:
+        """An option for each free unit. Those in `wide` keep the widest weights."""
         limits = self.limits
+        widened = [option._replace(width=options[-1].width) for option in options]
+        table = [widened if unit in wide else options for unit in self._free]
+
+        def chosen(choice: Choice) -> list[_Option]:
+            return [row[index] for row, index in zip(table, choice, strict=True)]
 
         def recipe_for(choice: Choice) -> Recipe:
-            return _with_options(self.base, self._free, [options[index] for index in choice])
+            return self._recipe(chosen(choice))
 
         def noise() -> np.ndarray:
-            return np.stack([self._noise(option) for option in options], 1)
+            return np.array([[self._noise(option)[place] for option in row] for place, row in enumerate(table)])
 
-        bits = np.outer([sum(size for size, _ in unit.weights) for unit in self._free], [x.width for x in options])
-        cost = np.array([[self._bytes(unit, option) for option in options] for unit in self._free])
+        rows = list(zip(self._free, table, strict=True))
+        bits = np.array([[_weight_count(unit) * option.width for option in row] for unit, row in rows])
+        cost = np.array([[self._bytes(unit, option) for option in row] for unit, row in rows])
         if limits.average_bits is not None:
             choice = self._within_bits(limits.average_bits, bits, noise)
         elif limits.max_bytes is not None:
             choice = within_size(limits.max_bytes, cost, noise, lambda each: self._memory(recipe_for(each)).size)
         elif limits.min_sqnr is not None:
-            return recipe_for(fewest_for_noise(limits.min_sqnr, bits, noise, lambda x: self._sqnr(recipe_for(x))))
+            return chosen(fewest_for_noise(limits.min_sqnr, bits, noise, lambda x: self._sqnr(recipe_for(x))))
         elif limits.max_drop is not None:
-            return recipe_for(fewest_that_pass(limits.max_drop, bits, noise, lambda x: self._drop(recipe_for(x))))
+            return chosen(fewest_that_pass(limits.max_drop, bits, noise, lambda x: self._drop(recipe_for(x))))
         else:
             choice = [len(options) - 1] * len(self._free)
         self._check_quality(recipe_for(choice))
-        return recipe_for(choice)
+        return chosen(choice)
 
     def _within_bits(self, average: float, bits: np.ndarray, noise: Callable[[], np.ndarray]) -> Choice:
-        count = sum(size for unit in self.units for size, _ in unit.weights)
+        count = sum(map(_weight_count, self.units))
         others = [unit for unit in self.units if unit not in self._free]
         fixed = sum(size * bits_of(precision) for unit in others for size, precision in unit.weights)
         least = (fixed + bits.min(1).sum()) / count
@@ -264,6 +285,10 @@ def _with_options(base: Recipe, units: list[Unit], options: Iterable[_Option]) -
         is_shared = option.shares_scale and _has_channel_scales(unit)
         rules.append(Rule(name=unit.name, weight={"format": format, "granularity": "tensor"} if is_shared else format))
     return base.with_rules(*rules)
+
+
+def _weight_count(unit: Unit) -> int:
+    return sum(size for size, _ in unit.weights)
 
 
 def _wrappers(unit: Unit) -> list[keras.Layer]:

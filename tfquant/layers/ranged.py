@@ -67,6 +67,16 @@ class RangedLayer(StoredLayer):
         """Whether the layer has all that it needs in order to round."""
         return not self.has_range or self._steps_so_far() > 0
 
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether the batches of training still set the range."""
+        return self.has_range and self._steps_so_far() < WARMUP_STEPS
+
+    def end_warm_up(self) -> None:
+        """Keeps the range that the batches have set so far, if there were any."""
+        if self.is_warming_up and self.is_calibrated:
+            self.steps.assign(WARMUP_STEPS)
+
     def set_grid(self, scale: Values, zero_point: Values = None) -> None:
         """Makes this the calibrated grid, from which training starts."""
         zeros = np.zeros(self.scale.shape, np.float32)
@@ -216,7 +226,7 @@ class RangedLayer(StoredLayer):
         if self.role != "activation":
             if moves or not self.is_calibrated:
                 self.follow(x)
-        elif self.extremes and (self._steps_so_far() < WARMUP_STEPS or (moves and self.update == "tracked")):
+        elif self.extremes and (self.is_warming_up or (moves and self.update == "tracked")):
             self._track(x, site, later_rate=1 / WARMUP_STEPS if moves and self.update == "tracked" else 0.0)
 
     def _take_in_gain(self) -> None:

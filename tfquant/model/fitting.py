@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tfquant import _internals
 from tfquant.layers import QuantizeWrapper
+from tfquant.model.after_epoch import AfterEpoch
 from tfquant.model.hysteresis import hysteresis
-from tfquant.model.statistics import Reestimation
 from tfquant.tasks import Preprocessing
 from tfquant.tasks.preprocessing import fit_options
 
@@ -29,17 +29,17 @@ class Fitting:
         return self
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
-        """As in Keras. After each epoch, live batch norms get the statistics of any few-bit weights as rounded."""
+        """As in Keras. After each epoch, ranges and batch norms are brought in line with what inference sees."""
         # A task's own `fit` would preprocess the data a second time.
         fit = functools.partial(keras.Model.fit, self) if isinstance(self, Preprocessing) else super().fit  # type: ignore[misc]
         options = fit_options(self, *args, **kwargs)
         callbacks = options.get("callbacks") or []
-        if not _norm_wrappers(self._network()) or isinstance(callbacks, keras.callbacks.CallbackList):
+        if not isinstance(self._network(), keras.Function) or isinstance(callbacks, keras.callbacks.CallbackList):
             return fit(**options)
-        reestimation = Reestimation(self._network(), options.get("x"), options.get("validation_split", 0.0))
+        after_epoch = AfterEpoch(self._network(), options.get("x"), options.get("validation_split", 0.0))
         # The user's callbacks must see the new statistics, and may set the learning rate.
-        callbacks = [reestimation, *keras.tree.flatten(callbacks), _RateWatch()]
-        return fit(**{**options, "x": reestimation.data, "callbacks": callbacks})
+        callbacks = [after_epoch, *keras.tree.flatten(callbacks), _RateWatch()]
+        return fit(**{**options, "x": after_epoch.data, "callbacks": callbacks})
 
     def train_step(self, data: Any) -> dict[str, Any]:
         """As in Keras, with hysteresis for the weights that have few bits."""

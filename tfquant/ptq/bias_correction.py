@@ -46,7 +46,8 @@ def correct_biases(graph: Graph, preview: Preview) -> list[tf.Tensor]:
         chance = errors.var(0).sum() / max(len(errors) - 1, 1)
         if len(errors) < 2 or not chance < np.square(drift).sum() < np.inf:
             return y
-        shifts[node.layer] = drift * (1 - chance / np.square(drift).sum())
+        shift = drift * (1 - chance / np.square(drift).sum())
+        shifts[node.layer] = _in_whole_steps(shift, node.layer, kwargs.get("input_scale"))
         shifted = y + tf.cast(shifts[node.layer], y.dtype)
         _internals.set_mask(shifted, _internals.get_mask(y))
         return shifted
@@ -63,6 +64,14 @@ def correct_biases(graph: Graph, preview: Preview) -> list[tf.Tensor]:
     for wrapper, shift in shifts.items():
         shift_outputs(wrapper, shift)
     return shifted_outputs
+
+
+def _in_whole_steps(shift: np.ndarray, wrapper: QuantizeWrapper, input_scale: tf.Tensor | None) -> np.ndarray:
+    """As much of it as an integer bias will hold, so that the outputs of this run are those of the shifted model."""
+    if input_scale is None or not (wrapper.bias_quantizer and wrapper.scales_bias):
+        return shift
+    step = np.asarray(input_scale) * np.ravel(wrapper.weight_quantizers[0].grid().scale)
+    return np.rint(shift / step) * step
 
 
 def _is_correctable(layer: keras.Layer) -> bool:

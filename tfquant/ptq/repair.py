@@ -22,8 +22,7 @@ from tfquant.recipe.rule import ROLES
 MARGIN = 12
 # In dB. It stands in for an infinite figure.
 _EXACT = 99
-# Costly repairs take weights off their bits, or a product off integers. So they are few. Together they must win
-# a bit, or make the difference between failing and passing the check.
+# Costly repairs take weights off their bits, or a product off integers. So they are few, and must win a bit together.
 _MOST_COSTLY, _WORTH_THE_COST = 4, 4
 
 
@@ -85,8 +84,7 @@ def choose_repairs(causes: list[Cause], least_sqnr: float, recipe: Recipe, graph
     candidates = [cause for cause in candidates if not cause.quadruples or cause.noise > noise_of(least_sqnr + 6)]
     costly = list(_until(candidates[:_MOST_COSTLY], other_noise, goal))
     left = other_noise - sum(cause.noise for cause in costly)
-    passes_the_check = left <= noise_of(least_sqnr) < other_noise
-    if left * _WORTH_THE_COST > other_noise and not passes_the_check:
+    if left * _WORTH_THE_COST > other_noise:
         costly, left = [], other_noise
 
     # A fiftieth of what is left anyway is under a tenth of a decibel.

@@ -46,5 +46,7 @@ class Freeze(keras.callbacks.Callback):
         layers = [x for x in _internals.all_layers(self.model) if isinstance(x, self._classes) and x.trainable]
         for layer in layers:
             layer.trainable = False
+            if isinstance(layer, Quantizer):
+                layer.end_warm_up()
         if layers:
             self.model.make_train_function(force=True)
