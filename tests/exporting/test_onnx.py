@@ -10,6 +10,7 @@ from tests.layer_cases import CASES, sweep
 from tests.models import as_if_trained, normal, run_onnx, small_cnn, sqnr
 from tests.structure_cases import custom_layer, dicts, lists
 from tfquant import Recipe, Rule, TfquantError
+from tfquant.layers import Grid
 
 X = normal(64, 8, 8, 1)
 
@@ -144,6 +145,13 @@ def test_failures_leave_the_earlier_file(quantized, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         tfquant.export(quantized, path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_the_check_does_not_share_the_files_weights(quantized, tmp_path, monkeypatch):
+    rounded = Grid.rounded
+    monkeypatch.setattr(Grid, "rounded", lambda grid, x: -rounded(grid, x))
+    with pytest.raises(TfquantError, match="does not compute what the model does"):
+        tfquant.export(quantized, tmp_path / "model.onnx", X)
 
 
 def test_wrong_suffixes_and_oversized_models_are_refused(quantized, tmp_path, monkeypatch):

@@ -84,6 +84,16 @@ def test_ranges_widen_to_the_training_data_at_any_learning_rate(calibration, opt
     assert sqnr(wanted, quantized(X)) > 28
 
 
+def test_training_data_that_cannot_be_sampled_is_reported_once():
+    """Keras cuts the fractions off these ids, where calibration refuses them."""
+    model = keras.Sequential([keras.Input((1,), dtype="int32"), L.Embedding(8, 4), L.Flatten(), L.Dense(2)], name="ids")
+    quantized, ids = tfquant.quantize(model), np.arange(256)[:, None] % 8 + 0.5
+    quantized.compile("adam", "mse")
+    with pytest.warns(TfquantWarning, match="ranges of 'ids' may clip.*cannot hold the data's value") as caught:
+        quantized.fit(ids, normal(256, 2), batch_size=2, epochs=3, verbose=0)
+    assert sum("may clip" in str(each.message) for each in caught) == 1
+
+
 @pytest.mark.parametrize("gain", [0.01, -300])
 @pytest.mark.parametrize("preset", ["int8", "w4a8"])
 def test_a_head_that_starts_at_zero_learns_targets_of_any_size(gain, preset):

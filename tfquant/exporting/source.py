@@ -60,6 +60,7 @@ class Source:
     step: Function | None = None
     """For a model that carries a state, a faster `run`."""
     _rounded: RoundedWeights = field(default_factory=RoundedWeights)
+    """For `run`. The model rounds them itself, or the check would miss a fault in the file's `roundings`."""
     _scope: keras.StatelessScope = field(default_factory=keras.StatelessScope)
     """Takes the changes to variables, such as seeds, so that the caller's model keeps its own."""
 
@@ -88,7 +89,6 @@ class Source:
     def roundings(self) -> dict[tuple[Node, Quantizer], Rounding]:
         """Found by running one sample, since a bias's grid only exists during a call."""
         found = {}
-        self._rounded = RoundedWeights()  # Every weight must pass by here, and `run` need not round it again.
 
         def note(node: Node, quantizer: Quantizer, x: tf.Tensor, grid: Grid, site: int) -> tf.Tensor:
             is_constant = quantizer.role != "activation"
@@ -99,7 +99,7 @@ class Source:
 
         def run(node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
             with intercept(functools.partial(note, node)):
-                return self._rounded.run(node, args, kwargs)
+                return node.run(args, kwargs)
 
         rows = [x[: spec.shape[0] or 1] for x, spec in zip(self.sample, self.graph.flat_inputs, strict=True)]
         with self._scope:

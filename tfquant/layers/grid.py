@@ -20,7 +20,7 @@ _SMALLEST_SCALE = 2.0**-40
 Values: TypeAlias = tf.types.experimental.TensorLike
 """A tensor, an array or a number."""
 
-# NumPy's names for TensorFlow's functions. On a few values, an eager operation takes fifty times as long as NumPy's.
+# NumPy's names for TensorFlow's functions. On a few values, an eager operation takes far longer than NumPy's.
 _TENSORFLOW = SimpleNamespace(
     minimum=tf.minimum,
     maximum=tf.maximum,

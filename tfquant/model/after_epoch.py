@@ -33,7 +33,8 @@ class AfterEpoch(keras.callbacks.Callback):
         super().__init__()
         self._network, self._x, self._validation_split = network, x, validation_split
         self._sample, self._reestimation = Sample(_SAMPLES, _MOST_VALUES), Reestimation()
-        self._is_due = self._has_failed = False
+        self._is_due = self._has_warned = False
+        self._failure: TfquantError | None = None
         layers = _internals.flat_layers(network)
         self._has_few_bits = any(map(has_few_bits, layers))
         self._began_uncalibrated = any(may_widen(layer) and layer.is_warming_up for layer in layers)
@@ -51,17 +52,27 @@ class AfterEpoch(keras.callbacks.Callback):
         self._mend()
 
     def _mend(self) -> None:
-        is_due, self._is_due = self._is_due, False
+        if not self._is_due:
+            return
+        self._is_due = False
         live, layers = live_wrappers(self._network), _internals.flat_layers(self._network)
         estimates = bool(live and self._has_few_bits)
         may_clip = any(may_widen(layer) and not layer.is_warming_up for layer in layers)
         widens = may_clip and bool(live or self._began_uncalibrated)
-        if not (is_due and (estimates or widens) and (sample := self._batches())):
+        if not (estimates or widens):
             return
-        if estimates:
+        sample = self._batches()
+        if sample and estimates:
             self._reestimation.estimate(self._graph, live, sample)
-        if widens:
+        if sample and widens:
             cover(self._graph, sample)
+        if not sample and self._failure and not self._has_warned:
+            self._has_warned = True
+            name = self._network.name
+            kept = (
+                f"batch norms of {name!r} keep their moving averages" if estimates else f"ranges of {name!r} may clip"
+            )
+            warn(f"The {kept}, since the training data could not be sampled. {self._failure}")
 
     @cached_property
     def _graph(self) -> Graph:
@@ -81,15 +92,13 @@ class AfterEpoch(keras.callbacks.Callback):
             yield element
 
     def _add(self, data: Data) -> None:
-        if self._has_failed:
+        if self._failure:
             return
         try:
             for batch in batches(data, self._network.input, steps=_MOST_BATCHES):
                 self._sample.add(Batch(batch.inputs))
         except TfquantError as error:  # Keras trains on more than the model's own inputs can take.
-            self._has_failed = True
-            if self._has_few_bits and live_wrappers(self._network):
-                warn(f"The batch norms of {self._network.name!r} keep their moving averages. {error}")
+            self._failure = error
 
 
 def _thinned(x: Data, validation_split: float) -> Data:

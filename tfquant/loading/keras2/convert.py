@@ -100,7 +100,7 @@ class Conversion:
         """With the mask that enters at each input, the model takes one list: its inputs, and then those masks."""
         tensors: dict[int, keras.KerasTensor] = {}
         named: set[keras.Operation] = set()
-        steps, masked_before = [], len(self._masked)
+        steps, called_without_masks = [], set()
 
         def translate(value: Any) -> Any:
             if isinstance(value, tf.Variable):
@@ -134,7 +134,9 @@ class Conversion:
                 raise _cannot_convert(node.layer, error) from error
             _name_operations(outputs, keras.tree.flatten((args, kwargs)), self.name(node.layer.name), named)
             steps.append(step)
-        if len(self._masked) > masked_before:  # An earlier call of that nested model needs its new form too.
+            if node.layer not in self._masked:
+                called_without_masks.add(node.layer)
+        if not called_without_masks.isdisjoint(self._masked):  # Every call of a nested model needs its new form.
             return self._graph(old, entering)
         try:
             nested, results = _translated((old.input, old.output), tensors)
