@@ -54,6 +54,15 @@ def test_without_repair_the_warning_has_the_figure_the_layer_and_a_rule_that_hel
     assert sqnr(model(X), tfquant.quantize(model, X, recipe)(X)) > 28
 
 
+def test_a_layer_is_not_blamed_for_the_drift_that_its_bias_cancels():
+    """One huge feature, which the layer ignores, rounds all the others to zero. Their means then go into the bias."""
+    model = as_if_trained(keras.Sequential([keras.Input((8,), name="features"), L.Dense(4)]))
+    model.layers[0].kernel.assign(model.layers[0].kernel * np.float32([0] + [1] * 7)[:, None])
+    x = (1 + X / 2) * np.float32([3000] + [1] * 7)
+    with pytest.warns(TfquantWarning, match=r"features causes (9[5-9]|100)% of the error"):
+        tfquant.quantize(model, x, Recipe.preset("int8").replace(repair=False))
+
+
 def test_a_target_without_float_is_warned_and_not_repaired():
     with pytest.warns(TfquantWarning, match="its SQNR against the float model") as caught:
         tfquant.quantize(cancelling(), X, "ryzen-ai")

@@ -57,6 +57,8 @@ class Twins:
     def alone(self, node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
         """The call as the quantized model makes it, among float ones."""
         outputs = node.run((self.scaled(node.inputs[0], args[0]), *args[1:]), kwargs)
+        if node.name in self.graph.shifts:  # It cancels the drift from earlier calls, and without them is an error.
+            outputs = with_mask(outputs - tf.cast(self.graph.shifts[node.name], outputs.dtype), outputs)
         if node.outputs[0] not in self._gains:
             return outputs
         first, *rest = keras.tree.flatten(outputs)

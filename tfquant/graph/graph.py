@@ -127,6 +127,8 @@ class Graph:
     """Each name in use, and the layer that has it."""
     gains: dict[str, list[float]] = field(default_factory=dict)
     """By layer, what equalization multiplied its output channels by."""
+    shifts: dict[str, np.ndarray] = field(default_factory=dict)
+    """By layer, what bias correction added to its output channels. A model does not store these."""
     columns: Sequence[str] = ()
     """The names of the table's columns that the model was calibrated on."""
     hub_name: str | None = None

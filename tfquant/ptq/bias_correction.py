@@ -63,6 +63,7 @@ def correct_biases(graph: Graph, preview: Preview) -> list[tf.Tensor]:
         return outputs
     for wrapper, shift in shifts.items():
         shift_outputs(wrapper, shift)
+    graph.shifts = {node.name: shifts[node.layer] for node in graph.nodes if node.layer in shifts}
     return shifted_outputs
 
 
