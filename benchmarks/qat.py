@@ -26,8 +26,11 @@ def fit(model: Any, train: tuple[np.ndarray, np.ndarray], rate: float, epochs: i
     model.fit(*train, batch_size=BATCH_SIZE, epochs=epochs, verbose=0)
 
 
-def training_set(folder: str, case: Case) -> tuple[np.ndarray, np.ndarray]:
+def training_set(folder: str, case: Case, order: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     images, labels = load_digits(folder)[0]
+    if order is not None:  # Keras shuffles arrays in the same way, whatever its seed.
+        rows = np.random.default_rng(order).permutation(len(images))
+        images, labels = images[rows], labels[rows]
     return case.inputs(np.rint(images[..., None] * 255)), labels
 
 
@@ -59,8 +62,10 @@ if __name__ == "__main__":
     parser.add_argument("--train", required=True, help="a folder of IDX files: the cases' training set")
     parser.add_argument("--runs", nargs="+", choices=LEARNING_RATES, default=["int8", "tfmot", "w4a4", "w2a4"])
     parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--order", type=int, help="a seed for another order of the training samples")
     arguments = parser.parse_args()
     columns = {}
     for case in map(Case, arguments.cases):
-        columns[case.name] = measure(case, training_set(arguments.train, case), arguments.runs, arguments.epochs)
+        train = training_set(arguments.train, case, arguments.order)
+        columns[case.name] = measure(case, train, arguments.runs, arguments.epochs)
     print_table(columns)
