@@ -63,6 +63,20 @@ def test_a_layer_is_not_blamed_for_the_drift_that_its_bias_cancels():
         tfquant.quantize(model, x, Recipe.preset("int8").replace(repair=False))
 
 
+@pytest.mark.parametrize("activation", ["sigmoid", "relu"])
+def test_false_alarms_are_found_where_the_float_model_gives_only_zeros(activation):
+    """The alarm is for two readings that differ by 0.005, which is less than a step. They never do."""
+    alarm = L.Dense(1, activation, name="alarm")
+    model = keras.Sequential([keras.Input((2,), name="readings"), alarm])
+    alarm.set_weights([np.float32([[1e5], [-1e5]]), np.float32([-500])])
+    x = X[:, :1] + np.float32([0, 0.003]) * np.tanh(X[:, 1:3])
+    assert not np.any(model(x))
+    with pytest.warns(TfquantWarning, match="alarm: this output is not always zero.*readings causes"):
+        assert np.any(tfquant.quantize(model, x, Recipe.preset("int8").replace(repair=False))(x))
+    with pytest.warns(TfquantWarning, match="readings: repaired: its output stays float"):
+        assert not np.any(tfquant.quantize(model, x)(x))
+
+
 def test_a_target_without_float_is_warned_and_not_repaired():
     with pytest.warns(TfquantWarning, match="its SQNR against the float model") as caught:
         tfquant.quantize(cancelling(), X, "ryzen-ai")
@@ -90,7 +104,9 @@ def test_uneven_inputs_are_rescaled():
     model = as_if_trained(keras.Sequential([keras.Input((8,), name="x"), L.Dense(4)]))
     model.layers[0].kernel.assign(model.layers[0].kernel / units[:, None])
     with pytest.warns(TfquantWarning, match="x: repaired: its channels are rescaled"):
-        assert sqnr(model(X * units), tfquant.quantize(model, X * units)(X * units)) > 30
+        quantized = tfquant.quantize(model, X * units)
+    assert sqnr(model(X * units), quantized(X * units)) > 30
+    assert [layer.kind for layer in tfquant.inspect(quantized).layers][-1] == "Dense"
 
 
 def test_one_loud_row_of_a_table():

@@ -34,8 +34,8 @@ class Error(NamedTuple):
 
     @property
     def sqnr(self) -> float:
-        """In dB. An output that is zero in float gives nothing to judge by."""
-        return math.inf if not self.signal and math.isfinite(self.noise) else decibels(self.signal, self.noise)
+        """In dB. Where the float model gives only zeros, any error makes it minus infinity."""
+        return decibels(self.signal, self.noise)
 
     @property
     def kl(self) -> float:

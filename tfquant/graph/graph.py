@@ -14,7 +14,7 @@ import tensorflow as tf
 from tfquant.errors import listed, warn
 from tfquant.graph.fixed_batch import join_batches, split_batches
 from tfquant.graph.members import BeforeNorm, Member, Port
-from tfquant.layers import Quantizer, QuantizeWrapper, Smoothing
+from tfquant.layers import Quantizer, QuantizeWrapper, Smoothing, unwrapped
 from tfquant.recipe import Site
 from tfquant.registry import QuantizeConfig, config_for
 from tfquant.streaming.carry import carried
@@ -192,7 +192,7 @@ class Graph:
         if part is None and self.names.get(of.name, of.layer) is of.layer:
             self.names[of.name] = layer
         name = layer.name = self.claim(layer, of.name if part is None else f"{of.name}_{part}")
-        self.origins[name] = self.origins.get(of.name, (of.name, type(of.layer).__name__))
+        self.origins[name] = self.origins.get(of.name, (of.name, type(unwrapped(of.layer)).__name__))
         outputs = layer(*args, **kwargs)
         site, member = of.site | site_of(layer, name), self.members.get(id(layer), of.member)
         self.nodes.append(Node(layer, name, args, kwargs, keras.tree.flatten(outputs), site, member=member))

@@ -123,17 +123,17 @@ def _causes(attempt: Attempt, model: keras.Model, recipe: Recipe, example: Any) 
 
 
 def _complaint(graph: Graph, errors: list[Error], least: float, causes: list[Cause]) -> Note:
-    figures = [error.sqnr for error in errors]
-    index = int(np.argmin(figures))
-    if figures[index] == -math.inf:
+    index = int(np.argmin([error.sqnr for error in errors]))
+    error = errors[index]
+    if not math.isfinite(error.noise):
         text = "this output is not finite, although the float model's is"
-    elif (error := errors[index]).tokens:
+    elif not error.signal:
+        text = "this output is not always zero, although the float model's is"
+    elif error.tokens:
         most = error.signal / error.tokens * noise_of(least)
         text = f"its KL divergence from the float model is {error.kl:.2g}, and these bits should give under {most:.2g}"
     elif is_float(graph.flat_outputs[index]):
-        text = (
-            f"its SQNR against the float model is {figures[index]:.1f} dB, and these bits should give over {least:.0f}"
-        )
+        text = f"its SQNR against the float model is {error.sqnr:.1f} dB, and these bits should give over {least:.0f}"
     else:
         text = "many of its values differ from the float model's"
     if causes and causes[0].noise:
